@@ -1,0 +1,5 @@
+"""Checks that catch a wrong model before it costs a training run."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

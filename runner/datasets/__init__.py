@@ -1,0 +1,5 @@
+"""Readers that turn files into a mapping of splits."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

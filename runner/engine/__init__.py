@@ -1,0 +1,1 @@
+"""Training and evaluation on built objects. Nothing here knows Hydra or MLflow."""

@@ -1,0 +1,107 @@
+"""Pooling what a task returns, over batches and over processes."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, Protocol, Self
+
+from torch import Tensor
+
+from runner.errors import UserError
+from runner.metrics.artifacts import Matrix, Table
+from runner.metrics.mean import Mean
+
+Score = float | str | Table | Matrix
+
+
+class Metric(Protocol):
+    """A value that pools with another of its kind and then gives its score.
+
+    `compute` returns a number, a text, a `Table`, a `Matrix`, or a mapping of these. An optional
+    attribute `mode`, "min" or "max", says which direction is better.
+    """
+
+    def __add__(self, other: Self) -> Self: ...
+
+    def compute(self) -> Any: ...
+
+
+def flattened(returned: Any) -> dict[str, Metric]:
+    """Check what a task returned, and name the terms of a loss `loss/<term>`."""
+    if not isinstance(returned, Mapping):
+        raise UserError(
+            f"The task returned a {type(returned).__name__}, not a mapping of metrics. "
+            'Write: return {"loss": Mean(total, count)}'
+        )
+    values = {}
+    for name, value in returned.items():
+        if hasattr(value, "compute") and hasattr(value, "__add__"):
+            values[name] = value
+        elif isinstance(value, Mapping):
+            values |= flattened({f"{name}/{term}": part for term, part in value.items()})
+        else:
+            raise UserError(
+                f"The task returned a bare {type(value).__name__} as {name!r}. Its weight is "
+                "unknown, and a guess would give a wrong mean. Return the sum and what it counts: "
+                f'"{name.rpartition("/")[2]}": runner.Mean(total, count), where total is computed '
+                'with reduction="sum".'
+            )
+    return values
+
+
+def is_loss(name: str) -> bool:
+    return name == "loss" or name.startswith("loss/")
+
+
+def detached(value: Any) -> Any:
+    """The metric without its autograd graph, which would otherwise outlive the step."""
+    if isinstance(value, Mean):
+        return value.detach()
+    tracked = {
+        name: field.detach()
+        for name, field in getattr(value, "__dict__", {}).items()
+        if isinstance(field, Mean) or (isinstance(field, Tensor) and field.requires_grad)
+    }
+    if tracked:
+        value = copy.copy(value)
+        vars(value).update(tracked)
+    return value
+
+
+def scores_of(name: str, computed: Any) -> dict[str, Score]:
+    """Name each result. In a mapping, the key "" stands for `name` itself."""
+    if isinstance(computed, Mapping):
+        parts = (scores_of(f"{name}/{key}" if key else name, v) for key, v in computed.items())
+        return {key: score for part in parts for key, score in part.items()}
+    if isinstance(computed, str | Table | Matrix):
+        return {name: computed}
+    try:
+        return {name: float(computed)}
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"{name} is a {type(computed).__name__}, which cannot be recorded. "
+            "Give one number, a text, a Table, a Matrix or a mapping of these."
+        ) from error
+
+
+class Tally:
+    """Named metrics, pooled so far."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Metric] = {}
+
+    def add(self, values: Mapping[str, Metric]) -> None:
+        pooled = self.values
+        for name, value in values.items():
+            value = detached(value)
+            pooled[name] = pooled[name] + value if name in pooled else value
+
+    def compute(self, prefix: str = "") -> dict[str, Score]:
+        """The scores, as `<prefix><name>`. A loss of several terms also gives their sum."""
+        scores: dict[str, Score] = {}
+        terms: list[Any] = [value for name, value in self.values.items() if is_loss(name)]
+        if terms and "loss" not in self.values:
+            # A term that counted nothing adds nothing to the gradient either.
+            scores[prefix + "loss"] = float(sum(term.compute() for term in terms if term.count))
+        for name, value in self.values.items():
+            scores |= scores_of(prefix + name, value.compute())
+        return scores
