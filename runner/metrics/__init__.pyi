@@ -1,5 +1,11 @@
 from .artifacts import Matrix as Matrix
 from .artifacts import Table as Table
+from .classification import F1 as F1
+from .classification import Accuracy as Accuracy
+from .classification import Confusion as Confusion
+from .classification import Precision as Precision
+from .classification import Recall as Recall
+from .gathered import Gathered as Gathered
 from .mean import Mean as Mean
 from .mean import Perplexity as Perplexity
 from .tally import Metric as Metric

@@ -1,0 +1,36 @@
+"""Label names and their ids."""
+
+from collections.abc import Iterable, Sequence
+
+from runner.errors import UserError, listed
+
+Label = str | int
+
+
+def label_names(values: Iterable[Label]) -> list[Label]:
+    """The distinct labels, in the order of their ids.
+
+    Labels that are all whole numbers, as text or not, become numbers and are sorted as such, so
+    that classes 0 to n keep their own numbers as ids.
+    """
+    texts = {str(value) for value in set(values)}
+    if all(text.removeprefix("-").isdecimal() and str(int(text)) == text for text in texts):
+        return sorted(map(int, texts))
+    return sorted(texts)
+
+
+class LabelIds:
+    """Gives the id of a label, and refuses one that training never saw."""
+
+    def __init__(self, names: Sequence[Label]) -> None:
+        self.ids = {str(name): index for index, name in enumerate(names)}
+
+    def __call__(self, label: Label, where: str) -> int:
+        """`where` is for the message, such as "dev.tsv, line 3"."""
+        try:
+            return self.ids[str(label)]
+        except KeyError:
+            raise UserError(
+                f"{where}: the label {label!r} is not in the training split, which has "
+                f"{listed(self.ids)}. Correct the label, or add training examples of it."
+            ) from None

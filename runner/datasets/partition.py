@@ -1,0 +1,93 @@
+"""Seeded splits for data that brings none: plain, stratified, by group and k-fold."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from runner.errors import UserError
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Partition:
+    """How to divide examples. The fractions are of all examples; 0 means no such split.
+
+    With `folds`, what is left after the test split is cut into that many parts, and part `fold`
+    (from 0) is the validation split. The test split is the same in every fold.
+    """
+
+    val_fraction: float
+    test_fraction: float
+    seed: int
+    folds: int | None = None
+    fold: int = 0
+
+    def __post_init__(self) -> None:
+        val = 0 if self.folds else self.val_fraction
+        if min(val, self.test_fraction) < 0 or val + self.test_fraction >= 1:
+            raise UserError(
+                f"dataset.val_fraction={self.val_fraction} and dataset.test_fraction="
+                f"{self.test_fraction} must be 0 or more and add up to less than 1, such as 0.1."
+            )
+        if self.folds is None and self.fold:
+            raise UserError(f"dataset.fold={self.fold} needs dataset.folds, the number of folds.")
+        if self.folds is not None and (self.folds < 2 or not 0 <= self.fold < self.folds):
+            raise UserError(
+                f"dataset.folds={self.folds} must be at least 2, and dataset.fold={self.fold} "
+                "must be below it, counting from 0."
+            )
+
+    def names(self) -> list[str]:
+        held_out = {"val": self.folds or self.val_fraction, "test": self.test_fraction}
+        return ["train", *(name for name, wanted in held_out.items() if wanted)]
+
+    def divide(
+        self, count: int, labels: ArrayLike | None = None, groups: ArrayLike | None = None
+    ) -> dict[str, Indices]:
+        """The ascending indices of each split of `count` examples.
+
+        With `labels`, each class keeps its share of every split, and has a training example.
+        With `groups`, the examples of a group stay together, so shares are met only as nearly as
+        whole groups allow; a group is stratified by the label of its first example.
+        """
+        group_of = np.arange(count) if groups is None else _codes(groups)
+        _, firsts, sizes = np.unique(group_of, return_index=True, return_counts=True)
+        strata = np.zeros(len(sizes), np.int64) if labels is None else _codes(labels)[firsts]
+
+        # Each stratum is shuffled and spread evenly over [0, 1), so that any stretch of the
+        # resulting order is a stratified sample. RandomState's stream is fixed across releases.
+        random = np.random.RandomState(self.seed % 2**32)
+        order = random.permutation(len(sizes))
+        order = order[np.argsort(strata[order], kind="stable")]
+        members = np.bincount(strata)
+        stratum = strata[order]
+        rank = np.arange(len(order)) - (np.cumsum(members) - members)[stratum]
+        place = (rank + random.random_sample(len(members))[stratum]) / members[stratum]
+        if not self.folds:
+            place[rank == members[stratum] - 1] = 1  # The end of the order is for training.
+        order = order[np.argsort(place, kind="stable")]
+        middles = np.empty(len(sizes))
+        middles[order] = np.cumsum(sizes[order]) - sizes[order] / 2
+        position = middles[group_of] / max(count, 1)
+
+        start, width = self.test_fraction, self.val_fraction
+        if self.folds:
+            width = (1 - self.test_fraction) / self.folds
+        test = position < start
+        val = (position >= start + self.fold * width) & (position < start + (self.fold + 1) * width)
+        chosen = {"train": ~(test | val), "val": val, "test": test}
+        splits = {name: np.flatnonzero(chosen[name]) for name in self.names()}
+        for name, indices in splits.items():
+            if not len(indices):
+                units = "examples" if groups is None else "groups"
+                raise UserError(
+                    f"{len(sizes)} {units} are too few: the {name} split would be empty. Add data, "
+                    "or change dataset.val_fraction, dataset.test_fraction or dataset.folds."
+                )
+        return splits
+
+
+def _codes(values: ArrayLike) -> Indices:
+    return np.unique(np.asarray(values), return_inverse=True)[1]
