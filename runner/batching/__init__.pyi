@@ -1,0 +1,4 @@
+from .padding import Collator as Collator
+from .samplers import Balanced as Balanced
+from .samplers import Weighted as Weighted
+from .settings import Batching as Batching

@@ -60,3 +60,10 @@ def checksum(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def tensor_bytes(tensor: Any) -> Any:
+    """A tensor's content as a buffer to hash, whatever its type and layout."""
+    import torch
+
+    return tensor.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()

@@ -1,0 +1,119 @@
+"""Dealing planned batches out to processes and micro-batches, and loading each one's share."""
+
+import itertools
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runner.batching.plan import training_batches
+from runner.batching.source import Picks, Source
+from runner.batching.workers import mapped
+
+
+class Part(NamedTuple):
+    """What goes through the model at once."""
+
+    batch: Any  # `Picks` until it is loaded.
+    indices: np.ndarray
+    counted: bool = True  # A stand-in only keeps an idle process in step, and counts for nothing.
+    alone: bool = True  # Whether no other process holds a piece of the same batch.
+
+
+class Share(NamedTuple):
+    """One process's parts of a training step, or of one round of a pass."""
+
+    parts: list[Part]
+    indices: np.ndarray  # The examples of all processes.
+    last: bool  # Whether the epoch, or in a pass the pool, ends here.
+    epoch: int = 0
+    position: int = 0
+
+
+@dataclass(frozen=True)
+class Dealer:
+    rank: int = 0
+    processes: int = 1
+    stand_ins: bool = False  # The model communicates, so no process may sit a batch out.
+    pin: bool = False
+
+    def steps(
+        self, source: Source, epoch: int, position: int, micro_batches: int, coupled: bool
+    ) -> Generator[Share, None, None]:
+        """Training steps without end, from a position in an epoch on.
+
+        `coupled` says that examples interact across processes, as in a contrastive loss.
+        """
+
+        def shares() -> Iterator[Share]:
+            for number in itertools.count(epoch):
+                start = position if number == epoch else 0
+                batches = itertools.islice(training_batches(source, number), start, None)
+                for place, (picks, last) in enumerate(_marking_last(batches), start):
+                    pieces = _divided(picks, micro_batches)
+                    parts = [part for piece in pieces for part in self._own(piece, coupled)]
+                    yield Share(parts, picks.indices, last, number, place)
+
+        return self._loaded(source, shares())
+
+    def rounds(
+        self, source: Source, pools: Iterable[list[Picks]], replicated: bool, workers: bool = True
+    ) -> Generator[Share, None, None]:
+        """Whole batches, one for each process in a round. `replicated` gives all the same one."""
+
+        def shares() -> Iterator[Share]:
+            width = 1 if replicated else self.processes
+            for batches in pools:
+                for start in range(0, len(batches), width):
+                    group = batches[start : start + width]
+                    indices = np.concatenate([picks.indices for picks in group])
+                    stand_in = group[0] if replicated else group[0].take(slice(1))
+                    yield Share(self._pick(group, stand_in), indices, start + width >= len(batches))
+
+        return self._loaded(source, shares(), workers)
+
+    def _own(self, piece: Picks, coupled: bool) -> list[Part]:
+        if self.processes == 1:
+            return [Part(piece, piece.indices)]
+        if coupled and len(piece.indices) < self.processes:
+            return [Part(piece, piece.indices, counted=self.rank == 0)]
+        parts = self._pick(_divided(piece, self.processes), piece.take(slice(1)))
+        return [part._replace(alone=False) for part in parts]
+
+    def _pick(self, group: list[Picks], stand_in: Picks) -> list[Part]:
+        if self.rank < len(group):
+            return [Part(group[self.rank], group[self.rank].indices)]
+        return [Part(stand_in, stand_in.indices, counted=False)] if self.stand_ins else []
+
+    def _loaded(
+        self, source: Source, shares: Iterator[Share], workers: bool = True
+    ) -> Generator[Share, None, None]:
+        def load(share: Share) -> Share:
+            parts = [
+                Part(source.batch(part.batch, share.epoch, share.position), *part[1:])
+                for part in share.parts
+            ]
+            return Share(parts, *share[1:])
+
+        source.collator  # noqa: B018 - built before any fork, and by all processes together
+        # A stream's examples are already read, and sending them to a worker would only cost time.
+        count = source.batching.workers if workers and source.size is not None else 0
+        return mapped(load, shares, count, self.pin)
+
+
+def _divided(picks: Picks, pieces: int) -> list[Picks]:
+    """Consecutive pieces of nearly equal size, none of them empty."""
+    if pieces == 1:
+        return [picks]
+    size, larger = divmod(len(picks.indices), pieces)
+    edges = [piece * size + min(piece, larger) for piece in range(pieces + 1)]
+    return [picks.take(slice(start, end)) for start, end in itertools.pairwise(edges) if end > start]
+
+
+def _marking_last(batches: Iterator[Picks]) -> Iterator[tuple[Picks, bool]]:
+    current = next(batches, None)
+    while current is not None:
+        following = next(batches, None)
+        yield current, following is None
+        current = following

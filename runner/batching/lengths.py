@@ -1,0 +1,41 @@
+"""Measuring the examples' lengths, in parallel and once."""
+
+import itertools
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from runner.batching.fingerprint import digest_of
+from runner.batching.source import Picks, Source
+from runner.batching.workers import mapped
+from runner.store.files import replacing
+
+CHUNK = 512
+WORTH_WORKERS_SECONDS = 1.0
+
+
+def measured_lengths(source: Source, size: int, cache: Path | None) -> np.ndarray:
+    """`cache` is a folder for this dataset's config and files; a sample of examples guards it."""
+
+    def measure(start: int) -> np.ndarray:
+        examples = source.examples(Picks(np.arange(start, min(start + CHUNK, size))), 0)
+        lengths = np.array([source.collator.length(example) for example in examples])
+        return lengths.astype(np.min_scalar_type(lengths.max()))
+
+    began = time.monotonic()
+    first = measure(0)
+    rest = range(CHUNK, size, CHUNK)
+    if (time.monotonic() - began) * len(rest) < WORTH_WORKERS_SECONDS:
+        return np.concatenate([first, *map(measure, rest)])
+    sample = [source.examples(picks, 0) for picks in itertools.islice(source.probes(), 8)]
+    path = cache and cache / f"lengths-{digest_of([size, list(source.padding), first, sample])}.npy"
+    if path and path.exists():
+        return np.load(path)
+    lengths = np.concatenate([first, *mapped(measure, rest, torch.get_num_threads())])
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft, draft.open("wb") as file:
+            np.save(file, lengths)
+    return lengths

@@ -1,0 +1,87 @@
+"""Cutting pools into batches. A plan depends on seed, epoch and lengths, never on processes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from runner.batching.seeding import generator
+from runner.batching.source import Picks, Source
+from runner.errors import UserError
+
+BUCKET_NOISE = 0.05  # Lengths are jittered by this fraction, so buckets differ each epoch.
+
+
+def training_batches(source: Source, epoch: int) -> Iterator[Picks]:
+    """The examples of each optimizer step in one epoch."""
+    settings = source.batching
+    size, budget = settings.batch_size, settings.max_tokens
+    planned = 0
+    for number, pool in enumerate(source.epoch_pools(epoch, 1 if budget else size)):
+        if settings.drop_last:
+            pool = pool.take(slice(len(pool.indices) // size * size))
+        if settings.buckets or budget:
+            random = generator(source.seed, "buckets", epoch, number)
+            noise = random.uniform(1 - BUCKET_NOISE, 1 + BUCKET_NOISE, len(pool.indices))
+            batches = cut(source, by_length(source, pool, noise), size, budget)
+            batches = [batches[place] for place in random.permutation(len(batches))]
+        else:
+            batches = cut(source, pool, size, budget)
+        if settings.largest_first and epoch == number == 0 and batches:
+            slots = [len(batch.indices) * source.lengths(batch).max() for batch in batches]
+            batches.insert(0, batches.pop(int(np.argmax(slots))))
+        planned += len(batches)
+        yield from batches
+    if not planned:
+        raise UserError(
+            f"The {source.name} split has fewer examples than batching.batch_size={size}, so "
+            "batching.drop_last leaves none. Lower the one or turn off the other."
+        )
+
+
+def steps_per_epoch(source: Source) -> int | None:
+    """The number of steps in the first epoch, or None where only reading it all would tell."""
+    settings, examples = source.batching, source.epoch_size()
+    if examples is None or (settings.max_tokens and source.size is None):
+        return None
+    if settings.max_tokens:
+        return sum(1 for _ in training_batches(source, 0))
+    whole, rest = divmod(examples, settings.batch_size)
+    return max(1, whole + bool(rest and not settings.drop_last))
+
+
+def by_length(source: Source, pool: Picks, noise: np.ndarray | float = 1.0) -> Picks:
+    """Longest first, so that a pass that cannot fit in memory fails at its start."""
+    return pool.take(np.argsort(-source.lengths(pool) * noise, kind="stable"))
+
+
+def cut(source: Source, pool: Picks, size: int, budget: int | None) -> list[Picks]:
+    """Consecutive batches of `size` examples, or else of at most `budget` padded tokens."""
+    count = len(pool.indices)
+    if budget is None:
+        return [pool.take(slice(start, start + size)) for start in range(0, count, size)]
+    lengths = source.lengths(pool)
+    lengths += -lengths % source.batching.pad_multiple
+    if isinstance(source.batching.pad_to, int):
+        lengths[:] = source.batching.pad_to
+    batches, start, longest = [], 0, 1
+    for end, length in enumerate(lengths.tolist()):
+        longest = max(longest, length)
+        if end > start and longest * (end - start + 1) > budget:
+            batches.append(pool.take(slice(start, end)))
+            start, longest = end, max(1, length)
+    return [*batches, pool.take(slice(start, count))]
+
+
+def window(batches: Iterator[Picks], place: int, count: int) -> tuple[Picks, int]:
+    """The `count` batches from `place` on, wrapping round but never twice; and the next place."""
+    head: list[Picks] = []
+    taken: list[Picks] = []
+    for number, batch in enumerate(batches):
+        if number >= place:
+            taken.append(batch)
+        elif number < count:
+            head.append(batch)
+        if len(taken) == count:
+            return Picks.joined(taken), number + 1
+    wrapped = head[: count - len(taken)]
+    return Picks.joined(taken + wrapped), len(wrapped)

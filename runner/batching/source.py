@@ -1,0 +1,111 @@
+"""One split as the planner sees it: pools of examples in a global order."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runner.batching.padding import Collator
+from runner.batching.seeding import derive, seed_all
+from runner.batching.settings import Batching
+from runner.errors import UserError
+
+SAMPLE_SIZE = 64
+
+
+class Picks(NamedTuple):
+    """Some examples, by their place in the data. Those of a stream are carried along."""
+
+    indices: np.ndarray
+    examples: list[Any] | None = None
+
+    def take(self, places: slice | np.ndarray) -> "Picks":
+        if self.examples is None:
+            return Picks(self.indices[places])
+        if isinstance(places, slice):
+            return Picks(self.indices[places], self.examples[places])
+        return Picks(self.indices[places], [self.examples[place] for place in places])
+
+    @staticmethod
+    def joined(groups: Sequence["Picks"]) -> "Picks":
+        examples = [example for group in groups for example in group.examples or ()]
+        return Picks(np.concatenate([group.indices for group in groups]), examples or None)
+
+
+class Source(ABC):
+    """What map-style and iterable datasets have in common."""
+
+    size: int | None = None
+    lockstep = False  # Whether reading takes all processes at once.
+
+    def __init__(self, name: str, dataset: Any, batching: Batching, seed: int) -> None:
+        self.name, self.dataset, self.batching, self.seed = name, dataset, batching, seed
+        self.padding = {**(declared(dataset, "padding") or {}), **(batching.padding or {})}
+        self.own_collate = declared(dataset, "collate")
+
+    @abstractmethod
+    def pools(self, epoch: int, shuffled: bool, multiple: int) -> Iterator[Picks]:
+        """Every example once. All pools but the last hold a multiple of `multiple`."""
+
+    @abstractmethod
+    def epoch_pools(self, epoch: int, multiple: int) -> Iterator[Picks]:
+        """A training epoch, as the sampler, shuffling and `epoch_size` have it."""
+
+    @abstractmethod
+    def epoch_size(self) -> int | None:
+        """The number of examples in the first training epoch, if known without reading it."""
+
+    @abstractmethod
+    def examples(self, picks: Picks, epoch: int) -> Any:
+        """A list of the examples, or a batch of them that the dataset stacked itself."""
+
+    @abstractmethod
+    def lengths(self, picks: Picks) -> np.ndarray: ...
+
+    @abstractmethod
+    def probes(self) -> Iterator[Picks]:
+        """Small groups of examples, as far apart as can be, that stand for the data."""
+
+    @property
+    def ragged(self) -> bool:
+        return bool(self.padding)
+
+    @cached_property
+    def collator(self) -> Collator:
+        sample: list[Any] = []
+        for picks in self.probes() if self.padding else ():
+            examples = self.examples(picks, 0)
+            sample += examples if isinstance(examples, list) else []
+            if len(sample) >= SAMPLE_SIZE or not sample:
+                break
+        return Collator(self.padding, sample, self.batching.pad_to, self.batching.pad_multiple)
+
+    def batch(self, picks: Picks, epoch: int, position: int = 0) -> Any:
+        examples = self.examples(picks, epoch)
+        if self.own_collate:
+            seed_all(derive(self.seed, "collate", epoch, position, int(picks.indices[0])))
+            return self.own_collate(examples)
+        return self.collator(examples) if isinstance(examples, list) else examples
+
+    def require_lengths(self) -> None:
+        if not self.ragged:
+            raise UserError(
+                f"Batching by length needs lengths, and the {self.name} split has neither "
+                "`padding` nor `lengths`. Give it one, or turn off batching.buckets, "
+                "batching.max_tokens and batching.largest_first."
+            )
+
+    def empty(self) -> UserError:
+        return UserError(f"The {self.name} split is empty. Check the dataset's path and settings.")
+
+
+def declared(dataset: Any, name: str) -> Any:
+    """An optional attribute of a dataset. torch's `Subset` and `ConcatDataset` hide their parts'."""
+    if hasattr(dataset, name):
+        return getattr(dataset, name)
+    if type(dataset).__module__.startswith("torch.utils.data"):
+        parts = getattr(dataset, "datasets", None) or [getattr(dataset, "dataset", None)]
+        return declared(parts[0], name)
+    return None

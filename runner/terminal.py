@@ -1,0 +1,137 @@
+"""What the user sees: messages, progress bars and tables."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from runner.store.secrets import masked
+
+log = logging.getLogger("runner")
+
+
+class MaskingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return masked(super().format(record))
+
+
+class ConsoleHandler(logging.Handler):
+    """Finds the streams anew for each message, since a live bar replaces them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        try:
+            print(self.format(record), file=stream, flush=True)
+        except OSError:
+            return  # A closed terminal or pipe is no reason to stop training.
+
+
+def show_messages(logger: logging.Logger = log) -> None:
+    """Print a logger's messages, unless the program has set up logging itself."""
+    if not logger.hasHandlers():
+        handler = ConsoleHandler()
+        handler.setFormatter(MaskingFormatter())
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(MaskingFormatter("%(asctime)s %(message)s"))
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+        handler.close()
+
+
+def number(value: Any) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
+
+
+def show_table(rows: Iterable[Sequence[Any]], columns: Sequence[str] | None = None) -> None:
+    """Print and log a table. Cells stay text, whatever markup they hold."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_header=bool(columns), show_edge=False, pad_edge=False)
+    cells = [[Text(number(cell)) for cell in row] for row in rows]
+    for name in columns or [""] * len(cells[0]):
+        table.add_column(Text(name), overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    console = Console(color_system=None, width=None if sys.stdout.isatty() else 200)
+    lines = console.render_lines(table, pad=False)
+    log.info("\n".join("".join(part.text for part in line).rstrip() for line in lines))
+
+
+class Bar:
+    """Progress with time left: a live bar on a terminal, a plain line now and then elsewhere.
+
+    Work that is over within a second shows nothing.
+    """
+
+    _display: ClassVar[Any] = None  # One rich display holds all the bars that are open.
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self._live = sys.stdout.isatty()
+        self._interval = 0.1 if self._live else 10.0
+        self._next = time.monotonic() + max(1.0, self._interval)
+        self._first: tuple[float, float] | None = None
+        self._task: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._task is not None:
+            Bar._display.remove_task(self._task)
+            self._task = None
+            if not Bar._display.tasks:
+                Bar._display.stop()
+                Bar._display = None
+
+    def due(self) -> bool:
+        """Whether `show` would be heeded, so that a hot loop can skip preparing for it."""
+        return self._first is None or time.monotonic() >= self._next
+
+    def show(self, fraction: float | None, text: str) -> None:
+        now = time.monotonic()
+        self._first = self._first or (now, fraction or 0.0)
+        if now < self._next or not log.isEnabledFor(logging.INFO):
+            return
+        self._next = now + self._interval
+        began, done_before = self._first
+        if fraction is not None and fraction > done_before:
+            left = (now - began) * (1 - fraction) / (fraction - done_before)
+            text = f"{fraction:4.0%}  {timedelta(seconds=round(left))} left  {text}"
+        if self._live:
+            self._draw(fraction, text)
+        else:
+            log.info("%s %s", self.label, text)
+
+    def _draw(self, fraction: float | None, text: str) -> None:
+        if Bar._display is None:
+            from rich.progress import BarColumn, Progress, TextColumn
+
+            Bar._display = Progress(
+                TextColumn("{task.description}", markup=False),
+                BarColumn(bar_width=16),
+                TextColumn("{task.fields[text]}", markup=False),
+                auto_refresh=False,
+                transient=True,
+            )
+            Bar._display.start()
+        if self._task is None:
+            total = None if fraction is None else 1
+            self._task = Bar._display.add_task(self.label, total=total, text=text)
+        Bar._display.update(self._task, completed=fraction or 0, text=text, refresh=True)
