@@ -1,0 +1,27 @@
+"""Deliver what MLflow has not received: of `run=` and the runs in it, or of all in outputs/."""
+
+import logging
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from runner.errors import UserError
+from runner.store.secrets import masked
+from runner.tracking.address import OUTPUTS
+from runner.tracking.courier import Courier
+from runner.tracking.pending import runs_under
+
+
+def run(config: DictConfig) -> None:
+    named = config.run is not None
+    root = Path(str(config.run)) if named else OUTPUTS
+    folders = list(runs_under(root))
+    if not folders:
+        raise UserError(f"There is no run in {root.absolute()}. Give run= a run's folder.")
+    courier = Courier(config.tracking.uri)
+    for folder in folders:
+        courier.follow(folder, revive=named)
+    if not courier.finish():
+        raise UserError("The sync is not complete.")
+    runs = "1 run" if len(folders) == 1 else f"{len(folders)} runs"
+    logging.getLogger("runner").info("MLflow at %s is up to date: %s.", masked(courier.uri), runs)

@@ -1,0 +1,164 @@
+"""A job's handle on its companion, the process that delivers run folders to MLflow."""
+
+import json
+import logging
+import os
+import select
+import shlex
+import subprocess
+import sys
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from runner.store.folder import RunFolder
+from runner.store.journal import read_journal
+from runner.store.secrets import masked
+from runner.tracking.address import resolve_uri
+from runner.tracking.progress import PATIENCE_SECONDS
+
+log = logging.getLogger("runner")
+
+
+class Courier:
+    """Starts the companion at once, so that MLflow's start-up overlaps the job's own.
+
+        courier = Courier(uri)
+        with folder.hold():
+            courier.follow(folder)
+            ...
+        courier.finish()
+
+    Only `wait` and `finish` block. If the job dies, the companion delivers the rest and exits.
+    """
+
+    def __init__(self, uri: str | None) -> None:
+        self.uri = resolve_uri(uri)
+        self._from_environment = not uri and bool(os.environ.get("MLFLOW_TRACKING_URI"))
+        self._followed: dict[Path, bool] = {}
+        self._companion = Companion(self.uri)
+
+    def follow(self, folder: RunFolder, revive: bool = True) -> None:
+        """Deliver `folder` as it grows. `revive` brings back a run that was deleted in MLflow."""
+        if folder.path not in self._followed:
+            self._followed[folder.path] = revive
+            self._companion.send(follow=str(folder.path), revive=revive)
+
+    def wait(self) -> bool:
+        """Whether MLflow has all that the folders hold now. Waits while delivery makes progress."""
+        started = [path for path in self._followed if has_entry(RunFolder(path))]
+        if not started:
+            return True
+        try:
+            report = self._companion.report() or self._replace_companion().report()
+            cause = "the delivering process ended unexpectedly"
+        except TimeoutError:
+            report, cause = None, "the delivering process does not answer"
+        report = report or {"notices": [], "missing": dict.fromkeys(map(str, started), cause)}
+        for notice in report["notices"]:
+            log.warning("%s", masked(notice))
+        if report["missing"]:
+            log.warning("%s", self._advice(report["missing"]))
+        return not report["missing"]
+
+    def finish(self) -> bool:
+        """`wait`, then end the companion. Call it once the job has released its folders."""
+        try:
+            delivered = self.wait()
+            self._companion.end()
+        finally:
+            self._companion.close()  # After Ctrl-C it carries on alone.
+        return delivered
+
+    def _replace_companion(self) -> "Companion":
+        self._companion.end()
+        self._companion.close()
+        self._companion = Companion(self.uri)
+        for path, revive in self._followed.items():
+            self._companion.send(follow=str(path), revive=revive)
+        return self._companion
+
+    def _advice(self, missing: dict[str, str]) -> str:
+        paths = {Path(path) for path in missing}
+        outermost = sorted(path for path in paths if paths.isdisjoint(path.parents))
+        # A saved config names its store, unless the environment chose it.
+        named = self._from_environment and masked(self.uri) == self.uri
+        store = f"MLFLOW_TRACKING_URI={shlex.quote(self.uri)} " if named else ""
+        causes = " ".join(dict.fromkeys(f"{cause.rstrip('.')}." for cause in missing.values()))
+        return "\n".join(
+            [
+                masked(f"MLflow at {self.uri} does not have everything: {causes}"),
+                "The run folder keeps it all. To deliver the rest, run:",
+                *(
+                    f"  {store}python -m runner command=sync {shlex.quote(f'run={path}')}"
+                    for path in outermost
+                ),
+            ]
+        )
+
+
+class Companion:
+    """The process, and the lines of JSON that pass through its pipes."""
+
+    def __init__(self, uri: str) -> None:
+        code = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "runner.tracking.companion"],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(code)},
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,  # Whoever reads the job's output must not wait for this.
+            start_new_session=True,  # Out of reach of Ctrl-C and of a kill of the job's group.
+        )
+        assert self._process.stdin and self._process.stdout
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+        self._stuck = False
+        companions.add(self)
+        self.send(uri=uri)
+
+    def send(self, **request: Any) -> None:
+        with suppress(BrokenPipeError, ValueError):  # If it is gone, `report` tells.
+            self._requests.write(json.dumps(request).encode() + b"\n")
+
+    def report(self) -> dict[str, Any] | None:
+        """What is still `missing`, and `notices`; None if the process is gone.
+
+        Until it has the answer, the companion sends empty lines to show that it lives.
+        """
+        self.send(wait=True)
+        replies = select.poll()
+        replies.register(self._replies)
+        while replies.poll(PATIENCE_SECONDS * 1000):
+            if not (line := self._replies.readline()):
+                return None
+            if line.strip():
+                return dict(json.loads(line))
+        self._stuck = True
+        raise TimeoutError
+
+    def end(self) -> None:
+        self.send(end=True)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.communicate(timeout=0 if self._stuck else 1)
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        self._requests.close()
+        self._replies.close()
+
+
+def has_entry(folder: RunFolder) -> bool:
+    return folder.is_run() and any(True for _ in read_journal(folder.journal.path))
+
+
+def close_inherited_pipes() -> None:
+    """A companion sees its job die when the pipe closes, so no forked child may keep it open."""
+    for companion in companions:
+        companion.close()
+
+
+companions: "weakref.WeakSet[Companion]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=close_inherited_pipes)

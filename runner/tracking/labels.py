@@ -1,0 +1,38 @@
+"""The params and tags that a run should have, less those that it has."""
+
+from typing import Any
+
+from mlflow.entities import Run
+
+from runner.store.secrets import masked
+from runner.tracking.names import LONGEST_PARAM, LONGEST_TAG, fitted, key_for
+from runner.tracking.reading import Reading
+
+CHANGED = "changed."
+OWN_PREFIXES = ("mlflow.", "runner.", "packages.", CHANGED)
+# Where MLflow's UI looks for what the description's tags hold.
+MIRRORED = {"git.commit": "mlflow.source.git.commit", "command": "mlflow.source.name"}
+
+
+def new_labels(
+    run: Run, description: dict[str, Any], reading: Reading
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The params and the tags to write."""
+    own = description.get("tags") or {}
+    tags = own | {MIRRORED[name]: own[name] for name in MIRRORED if name in own}
+    tags |= {f"packages.{name}": v for name, v in (description.get("packages") or {}).items()}
+    if reading.error or "runner.error" in run.data.tags:
+        tags["runner.error"] = masked(reading.error)
+    params = {}
+    for name, value in (description.get("params") or {}).items():
+        key, text = key_for(name), fitted(value, LONGEST_PARAM)
+        if key not in run.data.params:
+            params[key] = text
+        elif run.data.params[key] != text or key_for(CHANGED + name) in run.data.tags:
+            tags[CHANGED + name] = text  # MLflow never lets a param change.
+    keyed = {key_for(name): value for name, value in tags.items()}
+    for name, _, content in reading.latest.values():
+        if content["kind"] == "text":
+            keyed[key_for(name, name in own or name.startswith(OWN_PREFIXES))] = content["text"]
+    texts = {key: fitted(value, LONGEST_TAG) for key, value in keyed.items()}
+    return params, {key: text for key, text in texts.items() if run.data.tags.get(key) != text}

@@ -1,0 +1,19 @@
+"""Finding the run folders that `sync` and `ui` deliver."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from runner.store.folder import RunFolder
+
+
+def runs_under(root: Path) -> Iterator[RunFolder]:
+    """`root` if it is a run, and the runs at any depth in it, each before those it contains."""
+    for place, inner, files in os.walk(root.expanduser()):
+        folder = RunFolder(place)
+        skipped = set()
+        if folder.description_path.name in files:
+            yield folder
+            skipped = {folder.checkpoints_path.name, folder.frozen_path.name}
+        skipped |= {f"{Path(file).stem}-artifacts" for file in files if file.endswith(".db")}
+        inner[:] = sorted(set(inner) - skipped)
