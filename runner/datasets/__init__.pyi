@@ -1,3 +1,15 @@
+from .conllu import Conllu as Conllu
+from .labelled import LabelledText as LabelledText
+from .lines import Lines as Lines
+from .parallel import ParallelText as ParallelText
 from .partition import Partition as Partition
+from .pixels import Digits as Digits
+from .pixels import IdxImages as IdxImages
+from .plain import PlainText as PlainText
 from .splits import Splits as Splits
+from .subwords import Subwords as Subwords
 from .tensors import Tensors as Tensors
+from .vocabulary import Vocabulary as Vocabulary
+from .diabetes import Diabetes as Diabetes
+from .images import ImageFolder as ImageFolder
+from .tabular import Tabular as Tabular

@@ -1,0 +1,9 @@
+_target_: runner.models.Tagger
+vocabulary_size: ${ref:dataset.vocabulary_size}
+alphabet_size: ${ref:dataset.alphabet_size}
+num_classes: ${ref:dataset.num_classes}
+word_width: 64
+character_width: 24
+filters: 96
+hidden: 96
+dropout: 0.25

@@ -1,0 +1,9 @@
+_target_: runner.models.Translator
+source_size: ${ref:dataset.source_size}
+target_size: ${ref:dataset.target_size}
+width: 128
+heads: 4
+hidden: 384
+encoder_layers: 3
+decoder_layers: 2
+dropout: 0.1

@@ -1,0 +1,129 @@
+"""Labelled text: one text and its class in each row of a table."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.datasets.corpus import Examples, RecordCorpus, texts_of
+from runner.datasets.labels import Label, LabelIds, label_names
+from runner.datasets.lines import Lines, Spooled
+from runner.datasets.records import JSON_LINES, PARQUET, Record, read_records, records_of
+from runner.datasets.tokenizing import Tokenizing
+from runner.datasets.vocabulary import UNKNOWN
+from runner.errors import UserError
+
+ENDINGS = (".csv", ".tsv", *JSON_LINES, *PARQUET)
+
+
+class LabelledExamples(Examples):
+    def __init__(self, records: Any, dataset: "LabelledText") -> None:
+        super().__init__(records, dataset.example, {"input_ids": dataset.vocabulary.padding})
+        self.ids = dataset.label_ids
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        ids = (self.ids(record["label"], record["where"]) for record in self.records)
+        return np.fromiter(ids, np.int32, len(self.records))
+
+
+@dataclass(eq=False, kw_only=True)
+class LabelledText(Tokenizing, RecordCorpus):
+    """The columns `text` and `target` of CSV, TSV, JSON Lines or Parquet files.
+
+    `train`, `val` and `test` may also be rows as dicts, such as a Hugging Face dataset. A text
+    of more tokens than `max_length`, or than a pretrained model takes, is refused unless
+    `truncate` is set. Rows that agree in the column `group` stay in one split.
+    """
+
+    text: str = "text"
+    target: str = "label"
+    group: str | None = None
+    max_length: int | None = None
+    truncate: bool = False
+
+    @property
+    def label_names(self) -> list[Label]:
+        return self.fitted["label_names"]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.label_names)
+
+    @cached_property
+    def label_ids(self) -> LabelIds:
+        return LabelIds(self.label_names)
+
+    def is_data(self, name: str) -> bool:
+        return name.endswith(ENDINGS)
+
+    def parse(self, file: Any) -> Spooled:
+        columns = [self.text, self.target, *([self.group] if self.group else [])]
+        read = read_records if isinstance(file, str | Path) else records_of
+        return Spooled(map(self._labelled, read(file, columns)))
+
+    def strata(self, records: Any) -> dict[str, Any]:
+        return {
+            "labels": [record["label"] for record in records],
+            "groups": [record["group"] for record in records] if self.group else None,
+        }
+
+    def fit(self) -> dict[str, Any]:
+        return {
+            "vocabulary": self.fit_tokenizer(record["text"] for record in self.sample()),
+            "label_names": label_names(record["label"] for record in self.records("train")),
+        }
+
+    def load(self, name: str) -> Examples:
+        split = LabelledExamples(self.records(name), self)
+        if name != "train":
+            _ = split.labels  # An unknown label is reported now, not in the middle of a pass.
+        return split
+
+    def read(self, path: str | Path) -> Examples:
+        """A table with the text column, or a .txt file with one text a line."""
+        if not str(path).lower().removesuffix(".gz").endswith(".txt"):
+            return self._unlabelled(Spooled(map(self._text, read_records(path, [self.text]))))
+        return self._unlabelled(Spooled(_numbered(Lines(path), f"{path}, line")))
+
+    def encode(self, records: Sequence[Any]) -> Examples:
+        if all(isinstance(record, Mapping) and len(record) > 1 for record in records):
+            return self._unlabelled(list(map(self._text, records_of(records, [self.text]))))
+        return self._unlabelled(list(_numbered(texts_of(records), "The input, record")))
+
+    def example(self, record: Mapping[str, str]) -> dict[str, Any]:
+        text, where = record["text"], record["where"]
+        ids = self.vocabulary.encode(text, framed=True) or [UNKNOWN]
+        longest = self.max_length or self.vocabulary.longest
+        if longest and len(ids) > longest:
+            if not self.truncate:
+                raise UserError(
+                    f"{where}: {len(ids)} tokens, over the limit of {longest}. "
+                    "Shorten the text, or set dataset.truncate=true."
+                )
+            ids = ids[: longest - 1] + ids[-1:]  # The last may be a mark, such as [SEP].
+        if "label" not in record:
+            return {"input_ids": ids, "text": text}
+        label = self.label_ids(record["label"], where)
+        return {"input_ids": ids, "text": text, "label": label, "reference": record["label"]}
+
+    def _unlabelled(self, records: Any) -> Examples:
+        return Examples(records, self.example, {"input_ids": self.vocabulary.padding})
+
+    def _text(self, record: Record) -> dict[str, str]:
+        text = record.cells[self.text].strip().replace("\r\n", "\n")
+        return {"text": text, "where": record.where}
+
+    def _labelled(self, record: Record) -> dict[str, str]:
+        if not (label := record.cells[self.target].strip()):
+            raise UserError(f"{record.where}: no {self.target}. Add it, or remove the row.")
+        group = {"group": record.cells[self.group].strip()} if self.group else {}
+        return self._text(record) | {"label": label} | group
+
+
+def _numbered(texts: Any, origin: str) -> Iterator[dict[str, str]]:
+    for number, text in enumerate(texts, 1):
+        yield {"text": text.strip(), "where": f"{origin} {number}"}

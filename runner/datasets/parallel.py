@@ -1,0 +1,105 @@
+"""Parallel text: two files, with a sentence and its translation on the same line of each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.datasets.corpus import Chosen, Examples, RecordCorpus, texts_of
+from runner.datasets.lines import Lines
+from runner.datasets.tokenizing import Tokenizer, Tokenizing
+from runner.datasets.vocabulary import PADDING
+from runner.errors import UserError
+
+
+class Pairs:
+    def __init__(self, sources: Lines, targets: Lines) -> None:
+        if len(sources) != len(targets):
+            raise UserError(
+                f"{sources.name} has {len(sources):,} lines, but {targets.name} has "
+                f"{len(targets):,}. Each line needs its translation on the same line of the other "
+                "file. Blank lines count too."
+            )
+        self.sources, self.targets = sources, targets
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __getitem__(self, index: int) -> tuple[str, str]:
+        return self.sources[index].strip(), self.targets[index].strip()
+
+
+@dataclass(eq=False, kw_only=True)
+class ParallelText(Tokenizing, RecordCorpus):
+    """Files named NAME.`source` and NAME.`target`, such as train.de and train.en.
+
+    Each language has its own vocabulary. One more id, the vocabulary's length, ends a sentence.
+    """
+
+    source: str
+    target: str
+
+    @property
+    def target_vocabulary(self) -> Tokenizer:
+        return self.tokenizer("target_vocabulary")
+
+    @property
+    def source_size(self) -> int:
+        return len(self.vocabulary) + 1
+
+    @property
+    def target_size(self) -> int:
+        return len(self.target_vocabulary) + 1
+
+    def is_data(self, name: str) -> bool:
+        return name.endswith(f".{self.source}".lower())
+
+    def parse(self, file: Any) -> Any:
+        """`file` is NAME, or either of its files."""
+        name = str(Path(file).expanduser()).removesuffix(".gz")
+        if name.endswith((f".{self.source}", f".{self.target}")):
+            name = name.rpartition(".")[0]
+        sources, targets = (_lines(f"{name}.{language}") for language in (self.source, self.target))
+        pairs = Pairs(sources, targets)
+        both = zip(sources, targets, strict=True)
+        filled = np.fromiter((bool(a.strip() or b.strip()) for a, b in both), bool, len(pairs))
+        return pairs if filled.all() else Chosen(pairs, np.flatnonzero(filled))
+
+    def fit(self) -> dict[str, Any]:
+        return {
+            "vocabulary": self.fit_tokenizer(f" {text}" for text, _ in self.sample()),
+            "target_vocabulary": self.fit_tokenizer(f" {text}" for _, text in self.sample()),
+        }
+
+    def load(self, name: str) -> Examples:
+        return self._examples(self.records(name), self._encode_pair)
+
+    def read(self, path: str | Path) -> Examples:
+        return self._examples(Lines(path), self._encode_source)
+
+    def encode(self, records: Sequence[Any]) -> Examples:
+        return self._examples(texts_of(records), self._encode_source)
+
+    def _examples(self, records: Any, encode: Any) -> Examples:
+        self.state_dict()  # Fitted now, or each loader worker would fit for itself.
+        return Examples(records, encode, {"source": PADDING, "target": PADDING})
+
+    def _encode_source(self, text: str) -> dict[str, Any]:
+        return {"source": _ended(self.vocabulary, text.strip()), "text": text}
+
+    def _encode_pair(self, pair: tuple[str, str]) -> dict[str, Any]:
+        source, reference = pair
+        target = _ended(self.target_vocabulary, reference)
+        return self._encode_source(source) | {"target": target, "reference": reference}
+
+
+def _lines(name: str) -> Lines:
+    packed = Path(f"{name}.gz")
+    return Lines(packed if packed.exists() and not Path(name).exists() else name)
+
+
+def _ended(vocabulary: Tokenizer, text: str) -> list[int]:
+    # After a space, the first word has the same pieces as anywhere else.
+    return [*vocabulary.encode(f" {text}"), len(vocabulary)]

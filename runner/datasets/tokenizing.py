@@ -1,0 +1,63 @@
+"""The settings that choose how a text dataset turns text into ids."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from runner.datasets.splits import Splits
+from runner.datasets.subwords import Subwords
+from runner.datasets.vocabulary import Vocabulary
+from runner.errors import UserError, suggest
+
+Tokenizer = Vocabulary | Subwords
+UNITS = ("words", "characters", "subwords")
+
+
+@dataclass(eq=False, kw_only=True)
+class Tokenizing(Splits):
+    """Splits whose `fit` gives the state of a tokenizer as "vocabulary".
+
+    `max_vocabulary` is the most ids that are fitted. `pretrained` names a Hugging Face model
+    whose tokenizer is used as it is.
+    """
+
+    units: str = "subwords"
+    max_vocabulary: int = 8000
+    min_count: int = 1
+    lowercase: bool = False
+    pretrained: str | None = None
+
+    def fit_tokenizer(self, texts: Iterable[str]) -> dict[str, Any]:
+        if self.pretrained:
+            return Subwords.pretrained(self.pretrained).state_dict()
+        if self.units not in UNITS:
+            raise UserError(f"dataset.units cannot be {self.units}. {suggest(self.units, UNITS)}")
+        size, least, lowercase = self.max_vocabulary, self.min_count, self.lowercase
+        if self.units == "subwords":
+            return Subwords.fit(texts, size, least, lowercase).state_dict()
+        characters = self.units == "characters"
+        return Vocabulary.fit(texts, size, least, characters, lowercase).state_dict()
+
+    def tokenizer(self, name: str) -> Tokenizer:
+        """The tokenizer whose state was fitted under `name`."""
+        if name not in self._tokenizers:
+            state = self.fitted[name]
+            self._tokenizers[name] = (Subwords if "definition" in state else Vocabulary)(**state)
+        return self._tokenizers[name]
+
+    @property
+    def vocabulary(self) -> Tokenizer:
+        return self.tokenizer("vocabulary")
+
+    @property
+    def vocabulary_size(self) -> int:
+        return len(self.vocabulary)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._tokenizers.clear()
+
+    @cached_property
+    def _tokenizers(self) -> dict[str, Tokenizer]:
+        return {}

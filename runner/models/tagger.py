@@ -1,0 +1,67 @@
+"""A bidirectional LSTM over words, each also read by its characters."""
+
+import torch
+from torch import Tensor, nn
+
+from runner.models.transformer import Dropout
+
+
+class Spelling(nn.Module):
+    """A word's features: the strongest response of each filter over its real characters."""
+
+    def __init__(self, alphabet_size: int, width: int, filters: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(alphabet_size, width)
+        self.filters = nn.Linear(3 * width, filters)
+
+    def forward(self, chars: Tensor, mask: Tensor) -> Tensor:
+        real = mask[..., None]
+        x = nn.functional.pad(self.embedding(chars) * real, (0, 0, 1, 1))
+        trigrams = torch.cat([x[..., :-2, :], x[..., 1:-1, :], x[..., 2:, :]], -1)
+        return self.filters(trigrams).masked_fill(~real, 0).max(-2).values.relu()
+
+
+class BothWays(nn.Module):
+    """An LSTM in each direction. Each sentence is reversed in place, so padding is read last."""
+
+    def __init__(self, inputs: int, hidden: int) -> None:
+        super().__init__()
+        self.onward = nn.LSTM(inputs, hidden, batch_first=True)
+        self.backward = nn.LSTM(inputs, hidden, batch_first=True)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        places = torch.arange(x.shape[1], device=x.device)
+        flipped = torch.where(mask, mask.sum(1, keepdim=True) - 1 - places, places)
+        rows = torch.arange(len(x), device=x.device)[:, None]
+        backward = self.backward(x[rows, flipped])[0][rows, flipped]
+        return torch.cat([self.onward(x)[0], backward], -1)
+
+
+class Tagger(nn.Module):
+    """The logits of each word's tag."""
+
+    def __init__(
+        self,
+        vocabulary_size: int,
+        alphabet_size: int,
+        num_classes: int,
+        *,
+        word_width: int,
+        character_width: int,
+        filters: int,
+        hidden: int,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary_size, word_width)
+        nn.init.normal_(self.embedding.weight, std=word_width**-0.5)
+        self.spelling = Spelling(alphabet_size, character_width, filters)
+        self.context = BothWays(word_width + filters, hidden)
+        self.dropout = Dropout(dropout)
+        self.output = nn.Linear(2 * hidden, num_classes)
+
+    def forward(
+        self, words: Tensor, words_mask: Tensor, chars: Tensor, chars_mask: Tensor
+    ) -> Tensor:
+        x = torch.cat([self.embedding(words), self.spelling(chars, chars_mask)], -1)
+        return self.output(self.dropout(self.context(self.dropout(x), words_mask)))

@@ -1,0 +1,140 @@
+"""The Transformer block that the text models share: pre-norm, with rotary positions."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runner.errors import UserError
+
+
+class Cache:
+    """What decoding has computed so far, so that each step reads only the newest token."""
+
+    def __init__(self) -> None:
+        self.position = 0
+        self.keys_and_values: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def select(self, rows: Tensor) -> None:
+        """Continue from these rows of the batch, which may repeat."""
+        self.keys_and_values = {
+            layer: (keys.index_select(0, rows), values.index_select(0, rows))
+            for layer, (keys, values) in self.keys_and_values.items()
+        }
+
+
+class Dropout(nn.Dropout):
+    """Draws 16 random bits an element on a CPU, at a third of the cost of torch's own."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and 0 < self.p < 1 and input.is_cpu) or torch.compiler.is_compiling():
+            return super().forward(input)
+        words = torch.empty((input.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+        draws = words.view(torch.int16)[: input.numel()].view(input.shape)
+        kept = draws.float().ge_(self.p * 2**16 - 2**15).div_(1 - self.p)
+        return input * kept.to(input.dtype)
+
+
+def token_embedding(size: int, width: int) -> nn.Embedding:
+    """An embedding whose rows have about unit length, so that it can be the output layer too."""
+    embedding = nn.Embedding(size, width)
+    nn.init.normal_(embedding.weight, std=width**-0.5)
+    return embedding
+
+
+def rotated(heads: Tensor, start: int) -> Tensor:
+    """Turn each pair of features by an angle that grows with the position (Su et al., 2021)."""
+    length, size = heads.shape[-2:]
+    speeds = 1000.0 ** -(torch.arange(0, size, 2, device=heads.device) / size)
+    angles = torch.arange(start, start + length, device=heads.device)[:, None] * speeds
+    cos, sin = angles.cos().to(heads.dtype), angles.sin().to(heads.dtype)
+    return heads * cos.repeat(1, 2) + heads.roll(size // 2, -1) * torch.cat([-sin, sin], -1)
+
+
+class Attention(nn.Module):
+    """Attention to the sequence itself or, with `cross`, to another one."""
+
+    def __init__(self, width: int, heads: int, causal: bool = False, cross: bool = False) -> None:
+        super().__init__()
+        if width % (2 * heads):
+            raise UserError(f"The width, {width}, must be a multiple of twice the {heads} heads.")
+        self.heads, self.causal, self.cross = heads, causal, cross
+        self.query, self.key, self.value, self.output = (
+            nn.Linear(width, width, bias=False) for _ in range(4)
+        )
+
+    def forward(
+        self, x: Tensor, attended: Tensor | None, mask: Tensor | None, cache: Cache | None
+    ) -> Tensor:
+        start = cache.position if cache else 0
+        queries = self._by_head(self.query(x))
+        keys, values = self._keys_and_values(attended, start, cache)
+        mixed = F.scaled_dot_product_attention(
+            queries if self.cross else rotated(queries, start),
+            keys,
+            values,
+            attn_mask=None if mask is None else mask[:, None, None, :],
+            is_causal=self.causal and not start,  # A decoding step sees all that is cached.
+        )
+        return self.output(mixed.transpose(1, 2).flatten(2))
+
+    def _keys_and_values(
+        self, attended: Tensor | None, start: int, cache: Cache | None
+    ) -> tuple[Tensor, Tensor]:
+        earlier = cache.keys_and_values.get(self) if cache else None
+        if earlier and self.cross:
+            return earlier
+        keys, values = self._by_head(self.key(attended)), self._by_head(self.value(attended))
+        if not self.cross:
+            keys = rotated(keys, start)
+        if earlier:
+            keys, values = torch.cat([earlier[0], keys], 2), torch.cat([earlier[1], values], 2)
+        if cache:
+            cache.keys_and_values[self] = keys, values
+        return keys, values
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+
+class Block(nn.Module):
+    """Self-attention, attention to an encoder's `memory` if `cross`, and a feed-forward layer.
+
+    A causal block takes no mask: padding comes last, where no real token can see it.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        hidden: int,
+        dropout: float,
+        causal: bool = False,
+        cross: bool = False,
+    ) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(width)
+        self.attention = Attention(width, heads, causal=causal)
+        self.cross_norm = nn.LayerNorm(width) if cross else nn.Identity()
+        self.cross_attention = Attention(width, heads, cross=True) if cross else None
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Linear(width, hidden, bias=False),
+            nn.GELU(),
+            nn.Linear(hidden, width, bias=False),
+        )
+        self.dropout = Dropout(dropout)
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        memory: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        normed = self.attention_norm(x)
+        x = x + self.dropout(self.attention(normed, normed, mask, cache))
+        if self.cross_attention is not None:
+            recalled = self.cross_attention(self.cross_norm(x), memory, memory_mask, cache)
+            x = x + self.dropout(recalled)
+        return x + self.dropout(self.feed_forward(x))

@@ -1,0 +1,25 @@
+"""Cross-entropy that counts real tokens."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from runner.metrics.mean import Mean
+
+IGNORED = -100
+
+
+def token_loss(
+    logits: Tensor, targets: Tensor, real: Tensor | None = None, smoothing: float = 0.0
+) -> Mean:
+    """The mean over targets that are `real` and not IGNORED. Classes are on the last axis."""
+    if real is not None:
+        targets = targets.masked_fill(~real, IGNORED)
+    total = F.cross_entropy(
+        logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32)),
+        targets.flatten(),
+        ignore_index=IGNORED,
+        reduction="sum",
+        label_smoothing=smoothing,
+    )
+    return Mean(total, (targets != IGNORED).sum())

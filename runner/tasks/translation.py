@@ -1,0 +1,74 @@
+"""One sequence of tokens from another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runner.datasets.tokenizing import Tokenizer
+from runner.errors import UserError, suggest
+from runner.metrics.mean import Mean, Perplexity
+from runner.metrics.text import BLEU, CharacterErrorRate, ChrF, WordErrorRate
+from runner.tasks.decoding import beam_search
+from runner.tasks.token_loss import token_loss
+
+SCORES = {"bleu": BLEU, "chrf": ChrF, "wer": WordErrorRate, "cer": CharacterErrorRate}
+
+
+class Translation:
+    """Cross-entropy a target token, and in evaluation the `scores` of decoded text.
+
+    Batches are those of `ParallelText`, and the model is called as `Translator` is. An output
+    has at most `length_ratio` tokens for each of its source, and `extra_length` more.
+    `label_smoothing` applies to training only, and `lowercase` to the scores.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Tokenizer,
+        *,
+        label_smoothing: float,
+        beam: int,
+        length_penalty: float,
+        length_ratio: float,
+        extra_length: int,
+        scores: Sequence[str],
+        lowercase: bool,
+    ) -> None:
+        for name in scores:
+            if name not in SCORES:
+                raise UserError(f"task.scores: there is no {name!r}. {suggest(name, SCORES)}")
+        if beam < 1:
+            raise UserError(f"task.beam must be 1, which is greedy, or more. Got {beam}.")
+        self.vocabulary, self.end = vocabulary, len(vocabulary)
+        self.label_smoothing = label_smoothing
+        self.beam, self.length_penalty = beam, length_penalty
+        self.length_ratio, self.extra_length = length_ratio, extra_length
+        self.scores, self.lowercase = scores, lowercase
+
+    def __call__(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        target, real = batch["target"], batch["target_mask"]
+        if not target.is_cpu:  # Picking by a mask would make the host wait for the device.
+            return {"loss": self._loss(model, batch, self.label_smoothing)}
+        logits = model(batch["source"], batch["source_mask"], self._previous(target), only=real)
+        return {"loss": token_loss(logits, target[real], smoothing=self.label_smoothing)}
+
+    def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        loss = self._loss(model, batch, smoothing=0.0)
+        texts = self.predict(model, batch), batch["reference"]
+        scores = {name: SCORES[name](*texts, self.lowercase) for name in self.scores}
+        return {"loss": loss, "perplexity": Perplexity(loss.total, loss.count), **scores}
+
+    def predict(self, model: nn.Module, batch: Any) -> list[str]:
+        source, mask = batch["source"], batch["source_mask"]
+        limits = ((mask.sum(1) * self.length_ratio).long() + self.extra_length).clamp(min=1)
+        outputs = beam_search(model, source, mask, limits, self.end, self.beam, self.length_penalty)
+        return [self.vocabulary.decode(tokens).strip() for tokens in outputs]
+
+    def _loss(self, model: nn.Module, batch: Any, smoothing: float) -> Mean:
+        logits = model(batch["source"], batch["source_mask"], self._previous(batch["target"]))
+        return token_loss(logits, batch["target"], batch["target_mask"], smoothing)
+
+    def _previous(self, target: Tensor) -> Tensor:
+        return F.pad(target[:, :-1], (1, 0), value=self.end)
