@@ -1,4 +1,6 @@
 from .conllu import Conllu as Conllu
+from .diabetes import Diabetes as Diabetes
+from .images import ImageFolder as ImageFolder
 from .labelled import LabelledText as LabelledText
 from .lines import Lines as Lines
 from .parallel import ParallelText as ParallelText
@@ -8,8 +10,6 @@ from .pixels import IdxImages as IdxImages
 from .plain import PlainText as PlainText
 from .splits import Splits as Splits
 from .subwords import Subwords as Subwords
+from .tabular import Tabular as Tabular
 from .tensors import Tensors as Tensors
 from .vocabulary import Vocabulary as Vocabulary
-from .diabetes import Diabetes as Diabetes
-from .images import ImageFolder as ImageFolder
-from .tabular import Tabular as Tabular

@@ -1,6 +1,8 @@
 """Seeded splits for data that brings none: plain, stratified, by group and k-fold."""
 
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -42,6 +44,16 @@ class Partition:
     def names(self) -> list[str]:
         held_out = {"val": self.folds or self.val_fraction, "test": self.test_fraction}
         return ["train", *(name for name, wanted in held_out.items() if wanted)]
+
+    def without(self, brought: Container[str]) -> Self:
+        """For data that brings some splits of its own, which are then not held out."""
+        if self.folds and "val" in brought:
+            raise UserError("The data has its own validation split, so set dataset.folds=null.")
+        return replace(
+            self,
+            val_fraction=0 if "val" in brought else self.val_fraction,
+            test_fraction=0 if "test" in brought else self.test_fraction,
+        )
 
     def divide(
         self, count: int, labels: ArrayLike | None = None, groups: ArrayLike | None = None

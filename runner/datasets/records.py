@@ -99,6 +99,8 @@ def _text(value: Any) -> str:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     text = str(value)
+    if isinstance(value, float) and text[-4:-3] == "." and text[-3:].isdecimal():
+        return text + "0"  # Where the decimal mark is a comma, 1.234 would be read as thousands.
     return "" if text in ("None", "nan", "<NA>", "NaT") else text
 
 

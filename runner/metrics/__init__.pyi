@@ -8,12 +8,12 @@ from .classification import Recall as Recall
 from .gathered import Gathered as Gathered
 from .mean import Mean as Mean
 from .mean import Perplexity as Perplexity
+from .regression import MAE as MAE
+from .regression import R2 as R2
+from .regression import RMSE as RMSE
 from .tally import Metric as Metric
 from .tally import Tally as Tally
 from .text import BLEU as BLEU
 from .text import CharacterErrorRate as CharacterErrorRate
 from .text import ChrF as ChrF
 from .text import WordErrorRate as WordErrorRate
-from .regression import MAE as MAE
-from .regression import R2 as R2
-from .regression import RMSE as RMSE

@@ -17,7 +17,7 @@ from runner.metrics.classification import (
     check_class_ids,
 )
 from runner.metrics.mean import Mean
-from runner.tasks.supervised import Supervised
+from runner.tasks.supervised import Supervised, at_least_float32
 
 # torch ignores the label -100 unless told another, which would drop examples in silence.
 NO_LABEL = -(2**62)
@@ -84,9 +84,7 @@ class Classification(Supervised):
 
     def _logits_and_labels(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         labels = self.target(batch)
-        logits = self.output(model, batch)
-        if logits.dtype in (torch.float16, torch.bfloat16):
-            logits = logits.float()
+        logits = at_least_float32(self.output(model, batch))
         if labels.dtype != torch.int64 or labels.ndim != 1 or logits.ndim != 2:
             labels = _conformed(labels, logits)
         if not self._checked:

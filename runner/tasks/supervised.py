@@ -104,6 +104,11 @@ class Supervised:
         )
 
 
+def at_least_float32(outputs: Tensor) -> Tensor:
+    """Under autocast, a loss summed in 16 bits would round or overflow."""
+    return outputs if outputs.element_size() >= 4 else outputs.float()
+
+
 def _matched(signature: inspect.Signature, fields: list[str], tensors: list[str]) -> dict[str, str]:
     """The field for each parameter of the same name."""
     parameters = signature.parameters

@@ -1,0 +1,44 @@
+"""A small regression problem that needs no download."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from runner.datasets.bundled import read_bundled
+from runner.datasets.records import Record, records_of
+from runner.datasets.tabular import Tabular
+
+NAME = "scikit-learn's diabetes data"
+COLUMNS = ("age", "sex", "bmi", "bp", "s1", "s2", "s3", "s4", "s5", "s6", "progression")
+
+
+class Diabetes(Tabular):
+    """442 patients, and how the disease had progressed a year on (Efron et al., 2004)."""
+
+    def __init__(
+        self,
+        val_fraction: float,
+        test_fraction: float,
+        seed: int,
+        folds: int | None = None,
+        fold: int = 0,
+    ) -> None:
+        super().__init__(
+            NAME,
+            COLUMNS[-1],
+            val_fraction=val_fraction,
+            test_fraction=test_fraction,
+            seed=seed,
+            folds=folds,
+            fold=fold,
+            missing=(),
+            max_categories=0,
+        )
+
+    def _records(self, path: str | Path, columns: Sequence[str]) -> Iterator[Record]:
+        if path != NAME:
+            return super()._records(path, columns)
+        files = ("diabetes_data_raw.csv.gz", "diabetes_target.csv.gz")
+        rows = np.column_stack([read_bundled(name) for name in files]).tolist()
+        return records_of((dict(zip(COLUMNS, row, strict=True)) for row in rows), columns)

@@ -1,0 +1,107 @@
+"""Decoding pictures to tensors of one shape."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from runner.errors import UserError
+
+ENDINGS = (
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+)
+MOST_KEPT_BYTES = 512 << 20
+
+
+def is_picture(path: Path) -> bool:
+    return path.suffix.lower() in ENDINGS
+
+
+class Pictures:
+    """A split that decodes on demand. With `keep`, one small enough is decoded only once."""
+
+    def __init__(
+        self,
+        sources: Sequence[Any],
+        shape: Sequence[int],
+        labels: list[int] | None = None,
+        flip: bool = False,
+        keep: bool = False,
+    ) -> None:
+        self.sources, self.shape, self.flip = sources, shape, flip
+        if labels is not None:
+            self.labels = labels
+        self.keep = keep and len(sources) * math.prod(shape) <= MOST_KEPT_BYTES
+        self._kept: dict[int, Tensor] = {}
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        pixels = self._kept.get(index)
+        if pixels is None:
+            pixels = self._decoded(index)
+            if self.keep:
+                self._kept[index] = pixels
+        if self.flip and torch.rand(()) < 0.5:
+            pixels = pixels.flip(-1)
+        label = {"label": self.labels[index]} if hasattr(self, "labels") else {}
+        return {"image": pixels / 255, **label}
+
+    def _decoded(self, index: int) -> Tensor:
+        source = self.sources[index]
+        channels, height, width = self.shape
+        try:
+            with _opened(source) as image:
+                side = max(height, width)
+                image.draft(
+                    None, (side, side)
+                )  # A large JPEG then decodes at a fraction of its size.
+                plain = _in_8_bits(ImageOps.exif_transpose(image), "L" if channels == 1 else "RGB")
+                pixels = np.array(ImageOps.fit(plain, (width, height)))
+        except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
+            name = source if isinstance(source, str | Path) else f"record {index + 1}"
+            raise UserError(
+                f"Cannot read {name} as an image: {error}. Replace or remove it."
+            ) from error
+        return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1).contiguous()
+
+
+def _opened(source: Any) -> Image.Image:
+    if isinstance(source, Mapping):
+        (source,) = source.values()
+    if isinstance(source, str | Path):
+        return Image.open(source)
+    if isinstance(source, bytes):
+        return Image.open(io.BytesIO(source))
+    pixels = np.asarray(source)
+    if not np.array_equal(pixels, pixels.astype(np.uint8)):
+        raise ValueError("pixels must be whole numbers from 0 to 255")
+    return Image.fromarray(pixels.astype(np.uint8))
+
+
+def _in_8_bits(image: Image.Image, mode: str) -> Image.Image:
+    """`convert` alone would clip 16-bit values, and show the colours under transparent parts."""
+    if image.mode == "F":
+        raise ValueError("its pixels are floats of unknown range, not 8 or 16 bits")
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert(mode)

@@ -1,0 +1,167 @@
+"""A table of numeric and categorical columns, one of which is the target."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from runner.datasets.columns import categories
+from runner.datasets.features import Features, fit_features
+from runner.datasets.frame import Frame, blocks, whole
+from runner.datasets.header import missing_column, spelled_as
+from runner.datasets.partition import Partition
+from runner.datasets.records import Record, read_records, records_of
+from runner.datasets.shaped import ShapedSplits
+from runner.datasets.target import KINDS, encoded_target, fit_target, kind_of, labelled_rows
+from runner.datasets.tensors import Spool, Tensors
+from runner.errors import UserError, suggest
+
+DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
+
+
+class Tabular(ShapedSplits):
+    """Examples are `features`, and a class id `label` or a number `target`.
+
+    conf/dataset/table.yaml explains each setting.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        target: str,
+        *,
+        val_fraction: float,
+        test_fraction: float,
+        seed: int,
+        missing: Sequence[str],
+        max_categories: int,
+        val_path: str | Path | None = None,
+        test_path: str | Path | None = None,
+        kind: str = "auto",
+        ignore: Sequence[str] = (),
+        categorical: Sequence[str] = (),
+        group: str | None = None,
+        stratify: bool = True,
+        folds: int | None = None,
+        fold: int = 0,
+        skip_unlabelled: bool = False,
+        decimal: str = "auto",
+        encoding: str = "utf-8",
+        quotes: bool = True,
+    ) -> None:
+        for key, value, valid in (("kind", kind, KINDS), ("decimal", decimal, DECIMAL_MARKS)):
+            if value not in valid:
+                raise UserError(f"There is no dataset.{key}={value}. {suggest(value, valid)}")
+        self.path, self.target, self.given_kind = path, str(target), kind
+        self.own_files = {name: p for name, p in (("val", val_path), ("test", test_path)) if p}
+        self.partition = Partition(val_fraction, test_fraction, seed, folds, fold).without(
+            self.own_files
+        )
+        self.ignore, self.categorical = _texts(ignore), _texts(categorical)
+        self.group = _texts(group)
+        self.stratify, self.skip_unlabelled = stratify, skip_unlabelled
+        self.missing, self.max_categories = _texts(missing), max_categories
+        self.decimal, self.encoding, self.quotes = DECIMAL_MARKS[decimal], encoding, quotes
+
+    @property
+    def kind(self) -> str:
+        return self.fitted["kind"]
+
+    @property
+    def target_scaling(self) -> list[float] | None:
+        return self.fitted["target_scaling"]
+
+    def names(self) -> list[str]:
+        return [*self.partition.names(), *self.own_files]
+
+    def fit(self) -> dict[str, Any]:
+        train = self._pool.take(self._parts["train"])
+        unused = {self.target, *self.ignore, *self.group}
+        names = [name for name in train.columns if name not in unused]
+        features = fit_features(train, names, self.categorical, self.max_categories)
+        return {
+            "kind": self._kind,
+            "decimal": train.decimal,
+            "features": features,
+            "input_shape": [Features(**features).width],
+            **fit_target(train, self.target, self._kind),
+        }
+
+    def load(self, name: str) -> Tensors:
+        features = self._features
+        if name in self.own_files:
+            frame = self._labelled(self.own_files[name], features.columns)
+        else:
+            frame = self._pool.take(self._parts[name])
+            frame = _with_columns(frame, features.columns, self.path)
+        frame = replace(frame, decimal=frame.decimal or self.fitted["decimal"])
+        packed = torch.from_numpy(features.packed(frame))
+        return self._split(packed, **encoded_target(frame, self.target, self.fitted))
+
+    def read(self, path: str | Path) -> Tensors:
+        return self._split(Spool(self._packed(self._records(path, self._features.columns))))
+
+    def encode(self, records: Sequence[Any]) -> Tensors:
+        packed = list(self._packed(records_of(records, self._features.columns)))
+        return self._split(torch.from_numpy(np.concatenate(packed or [np.empty(0)])))
+
+    @property
+    def _features(self) -> Features:
+        return Features(**self.fitted["features"])
+
+    @cached_property
+    def _pool(self) -> Frame:
+        return self._labelled(self.path, [*self.ignore, *self.categorical, *self.group])
+
+    @cached_property
+    def _kind(self) -> str:
+        return kind_of(self._pool, self.target) if self.given_kind == "auto" else self.given_kind
+
+    @cached_property
+    def _parts(self) -> dict[str, NDArray[np.int64]]:
+        pool, labels, groups = self._pool, None, None
+        if self.stratify and self._kind == "classification":
+            labels = categories(pool.column(self.target))[1]
+        for name in self.group:
+            if (ungrouped := pool.column(name) == "").any():
+                raise UserError(f"{pool.where(ungrouped.argmax())}: fill in the group, {name}.")
+            groups = categories(pool.column(name))[1]
+        return self.partition.divide(len(pool), labels, groups)
+
+    def _records(self, path: str | Path, columns: Sequence[str]) -> Iterator[Record]:
+        return read_records(path, columns, encoding=self.encoding, quotes=self.quotes)
+
+    def _labelled(self, path: str | Path, columns: Sequence[str]) -> Frame:
+        frame = whole(self._records(path, [self.target, *columns]), self.missing)
+        frame = replace(frame, decimal=self.decimal or frame.decimal)
+        return labelled_rows(frame, self.target, self.skip_unlabelled)
+
+    def _packed(self, records: Iterable[Record]) -> Iterator[NDArray[np.float32]]:
+        features, decimal = self._features, self.fitted["decimal"]
+        for block in blocks(records, self.missing):
+            decimal = self.decimal or block.decimal or decimal
+            yield features.packed(replace(block, decimal=decimal))
+
+    def _split(self, packed: Tensor | Spool, **target: Tensor) -> Tensors:
+        return Tensors(features=packed, **target).decoded(features=self._features.expanded)
+
+
+def _with_columns(frame: Frame, names: Sequence[str], path: str | Path) -> Frame:
+    """A saved run may be given another file, which must have the columns that it was fitted on."""
+    header = spelled_as(names, list(frame.columns), path)
+    if not set(names) <= set(header):
+        raise missing_column(path, names, header)
+    return replace(frame, columns=dict(zip(header, frame.columns.values(), strict=True)))
+
+
+def _texts(given: Any) -> list[str]:
+    """A setting of names as a list. On the command line, a name such as 2024 is a number."""
+    if given is None:
+        return []
+    return [str(name) for name in (given if isinstance(given, list | tuple) else [given])]
