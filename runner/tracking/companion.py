@@ -10,7 +10,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from runner.tracking.address import SQLITE, silence_telemetry
+from runner.tracking.address import SQLITE, silence_telemetry, sqlite_path
 from runner.tracking.rounds import Rounds
 
 SETTINGS = {
@@ -69,8 +69,10 @@ def import_mlflow(uri: str) -> None:
     gc.disable()
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     importlib.import_module("runner.tracking.delivery")
-    if uri.startswith(SQLITE):
-        importlib.import_module("runner.tracking.database").empty_database()
+    if path := sqlite_path(uri):
+        database = importlib.import_module("runner.tracking.database")
+        if not path.exists():
+            database.empty_database()
     for name in hidden:
         del sys.modules[name]
     gc.freeze()

@@ -66,14 +66,19 @@ class Courier:
         """`wait`, then end the companion. Call it once the job has released its folders."""
         try:
             delivered = self.wait()
-            self._companion.end()
-        finally:
+        except BaseException:
             self._companion.close()  # After Ctrl-C it carries on alone.
+            raise
+        self.close()
         return delivered
 
-    def _replace_companion(self) -> "Companion":
+    def close(self) -> None:
+        """End the companion where it is. A later one goes on from there."""
         self._companion.end()
         self._companion.close()
+
+    def _replace_companion(self) -> "Companion":
+        self.close()
         self._companion = Companion(self.uri)
         for path, revive in self._followed.items():
             self._companion.send(follow=str(path), revive=revive)
@@ -114,7 +119,6 @@ class Companion:
         )
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
-        self._stuck = False
         companions.add(self)
         self.send(uri=uri)
 
@@ -129,19 +133,20 @@ class Companion:
         """
         self.send(wait=True)
         replies = select.poll()
-        replies.register(self._replies)
-        while replies.poll(PATIENCE_SECONDS * 1000):
+        replies.register(self._replies, select.POLLIN)
+        while replies.poll(3 * PATIENCE_SECONDS * 1000):
             if not (line := self._replies.readline()):
                 return None
             if line.strip():
                 return dict(json.loads(line))
-        self._stuck = True
         raise TimeoutError
 
     def end(self) -> None:
         self.send(end=True)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.communicate(timeout=0 if self._stuck else 1)
+        exited = select.poll()
+        with suppress(ValueError):
+            exited.register(self._replies, select.POLLHUP)
+            exited.poll(1000)
         self._process.kill()
         self._process.wait()
 

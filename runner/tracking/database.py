@@ -18,10 +18,10 @@ from runner.tracking.progress import PATIENCE_SECONDS
 
 
 class Database:
-    def __init__(self, path: Path, uri: str) -> None:
+    def __init__(self, path: Path, uri: str, lease: Lease) -> None:
         self.path = path
         self.artifacts = path.with_name(f"{path.stem}-artifacts")
-        self.lease = Lease(path)
+        self.lease = lease
         self._uri = uri
         self._store: SqlAlchemyStore | None = None
         self._opened: int | None = None
@@ -35,10 +35,7 @@ class Database:
 
     def open(self) -> None:
         """Make the store ready to be written by this process."""
-        try:
-            self.lease.take()
-        except OSError as error:
-            raise UserError(f"Cannot write in {self.path.parent}: {error.strerror}.") from error
+        self.lease.take()
         if self._opened and self._opened == self.identity():
             return
         if self._store:

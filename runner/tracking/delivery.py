@@ -18,7 +18,7 @@ from runner.tracking.labels import new_labels
 from runner.tracking.names import LONGEST_KEY, digest, fitted
 from runner.tracking.points import Points
 from runner.tracking.reading import Reading
-from runner.tracking.store import BOOKKEEPING, Store, is_active
+from runner.tracking.store import BOOKKEEPING, ID_TAG, Store, is_active
 
 COMPLETE_TAG = f"{BOOKKEEPING}complete"
 PARENT_TAG = "mlflow.parentRunId"
@@ -36,13 +36,24 @@ class Delivery:
         self._run_id: str | None = None
         self._points = Points(folder.journal.path, store)
         self._drawn = time.monotonic()
+        self._idle_at = 0
 
     @property
     def reading(self) -> Reading:
         return self._points.reading
 
-    def deliver(self) -> bool:
-        """Deliver what the folder holds now. Gives whether the run has ended."""
+    @property
+    def status(self) -> str:
+        """The journal's, unless its job is dead and a full disk kept that from being recorded."""
+        dead = self.reading.status == "RUNNING" and self.reading.offset <= self._idle_at
+        return "KILLED" if dead else self.reading.status
+
+    def deliver(self, idle_at: int = 0) -> bool:
+        """Deliver what the folder holds now. Gives whether the run has ended.
+
+        `idle_at` is a size that the journal had while no job held the folder.
+        """
+        self._idle_at = idle_at
         store, description = self._store, self.folder.description()
         if not str(description.get("id")).isalnum() or "created" not in description:
             raise UserError(f"{self.folder.description_path} is not a run's description.")
@@ -59,33 +70,33 @@ class Delivery:
 
     def _deliver(self, description: dict[str, Any]) -> bool:
         store = self._store
-        run = (self._run_id and store.get(self._run_id)) or store.find(description["id"])
-        if run and not is_active(run) and not self._revive:
-            return True
-        parent = None if run and is_active(run) and PARENT_TAG in run.data.tags else self._parent()
-        if not run or not is_active(run):
-            if run:
-                store.notice(
-                    f"The MLflow run of {self.folder.path} was deleted, so it is made anew."
-                )
-            run = self._create(description, parent)
-        self._run_id = run.info.run_id
-        if parent:
-            store.log(run.info.run_id, tags={PARENT_TAG: parent.info.run_id})
+        run = store.get(self._run_id)
+        if not run or run.data.tags.get(ID_TAG) != description["id"]:
+            run = store.find(description["id"])
+            if run and not is_active(run):
+                if not self._revive:
+                    return True
+                store.notice(f"The MLflow run of {self.folder.path} was deleted; it is made anew.")
+                run = None
+            nested = run and store.get(run.data.tags.get(PARENT_TAG))
+            parent = None if nested else self._parent(description)
+            run = run or self._create(description, parent)
+            if parent:
+                store.log(run.info.run_id, tags={PARENT_TAG: parent.info.run_id})
+            self._run_id = run.info.run_id
         ended = not has_entry(self.folder) or self._update(run, description)
         store.progress.reach(run.info.run_id, self.reading.offset, "done")
         return ended
 
-    def _parent(self) -> Run | None:
+    def _parent(self, description: dict[str, Any]) -> Run | None:
         """The run that this one is nested in, delivered first if MLflow lacks it."""
-        relative = self.folder.description().get("parent")
-        folder = RunFolder((self.folder.path / (relative or "")).resolve())
-        if not folder.is_run() or folder.path == self.folder.path.resolve():
+        folder = RunFolder((self.folder.path / (description.get("parent") or "")).resolve())
+        if not folder.is_run() or (parent_id := folder.description()["id"]) == description["id"]:
             return None
-        run = self._store.find(folder.description()["id"])
+        run = self._store.find(parent_id)
         if not run or not is_active(run):
             Delivery(folder, self._store, self._revive).deliver()
-            run = self._store.find(folder.description()["id"])
+            run = self._store.find(parent_id)
         return run if run and is_active(run) else None
 
     def _create(self, description: dict[str, Any], parent: Run | None) -> Run:
@@ -111,7 +122,7 @@ class Delivery:
         artifacts = Artifacts(store, run)
         self._points.send(run, artifacts)
         reading = self.reading
-        ended = reading.status != "RUNNING"
+        ended = self.status != "RUNNING"
         if self._points.behind:
             # It may be all that is left of a machine that died. If not, the live job corrects this.
             if run.info.status == "RUNNING":
@@ -127,7 +138,7 @@ class Delivery:
         if ended and absent:
             store.notice(f"{self.folder.path} lacks {listed(absent)}, so MLflow does too.")
         elif ended:
-            artifacts.tags[COMPLETE_TAG] = version(reading.offset, reading.status)
+            artifacts.tags[COMPLETE_TAG] = version(reading.offset, self.status)
         store.log(run.info.run_id, tags=artifacts.tags)
         return ended
 
@@ -142,7 +153,7 @@ class Delivery:
         return absent
 
     def _set_status(self, run: Run) -> None:
-        status, end = self.reading.status, round(self.reading.time * 1000)
+        status, end = self.status, round(self.reading.time * 1000)
         if status == "RUNNING":
             if run.info.status != status:
                 self._store.client.update_run(run.info.run_id, status)

@@ -30,8 +30,14 @@ class Lease:
 
     def take(self) -> None:
         """Claim the store, or check that the claim still holds."""
-        self._claim.parent.mkdir(parents=True, exist_ok=True)
-        self._claim.touch()  # Before looking, so that of two machines at least one sees the other.
+        try:
+            self._claim.parent.mkdir(parents=True, exist_ok=True)
+            self._claim.touch()  # Before looking, so that of two machines one sees the other.
+        except OSError as error:
+            raise UserError(
+                f"Cannot write in {self._database.parent} ({error.strerror}). "
+                "Set tracking.uri to another store."
+            ) from error
         now = self._claim.stat().st_mtime  # By the disk's clock, which all machines share.
         for claim in self._claim.parent.glob("*@*"):
             with suppress(FileNotFoundError):

@@ -1,16 +1,17 @@
 """Visiting the followed folders again and again, and delivering those that changed."""
 
+import errno
 import re
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.errors import UserError
 from runner.store.folder import RunFolder
+from runner.store.secrets import masked
 from runner.tracking.courier import has_entry
 from runner.tracking.progress import Progress
 
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
     from runner.tracking.delivery import Delivery
     from runner.tracking.store import Store
 
-PAUSE_SECONDS = 2.0
-HURRIED_PAUSE_SECONDS = 0.3
+PAUSE_SECONDS = 3  # Between two deliveries of a folder, each of which takes CPU from training.
+TICK_SECONDS = 0.25
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Followed:
     revive: bool
     delivery: "Delivery | None" = None  # Dropped once the run has ended.
     stamp: object = None  # What the folder's files looked like when last delivered.
+    due: float = 0
     served: int = 0  # The latest `wait` that it has been dealt with for.
     failure: str | None = None
 
@@ -42,6 +44,7 @@ class Rounds:
         self._notices: list[str] = []
         self._store: Store | None = None
         self._waits = 0
+        self._waiting = False
         self._fatal: str | None = None
         self._wake = threading.Event()
         self._round_ended = threading.Event()
@@ -51,19 +54,21 @@ class Rounds:
 
     def wait(self, while_waiting: Callable[[], None] = lambda: None) -> dict[str, Any]:
         """Wait until all that the folders hold now is delivered, or progress stops."""
-        self._waits += 1
+        self._waits, self._waiting = self._waits + 1, True
         self.progress.restart_clock()
         self._wake.set()
         while self._unserved() and not self._fatal and not self.progress.stalled():
             while_waiting()
-            self._round_ended.wait(HURRIED_PAUSE_SECONDS)
+            self._round_ended.wait(TICK_SECONDS)
             self._round_ended.clear()
+        self._waiting = False
         missing = {
             str(each.folder.path): self._fatal or each.failure or "it does not answer"
             for each in self._followed
             if (each.failure or each.served < self._waits) and has_entry(each.folder)
         }
-        notices, self._notices[:] = list(dict.fromkeys(self._notices)), []
+        notices = list(dict.fromkeys(self._notices))
+        self._notices.clear()
         return {"missing": missing, "notices": notices}
 
     def outlive_job(self) -> None:
@@ -77,7 +82,7 @@ class Rounds:
         while not self.wait()["missing"] and any(
             each.delivery and each.delivery.reading.started < orphaned for each in self._followed
         ):
-            time.sleep(HURRIED_PAUSE_SECONDS)
+            time.sleep(TICK_SECONDS)
         for each in self._followed:
             settle(each.folder)
 
@@ -96,54 +101,66 @@ class Rounds:
         while True:
             self._wake.clear()
             for each in list(self._followed):
-                self._visit(each, store)
+                # In a wait, a live folder's news must not pass for progress with a stuck one.
+                if each.served < self._waits if self._waiting else each.due < time.monotonic():
+                    self._visit(each, store)
             if not any(each.failure for each in self._followed):
                 self.progress.forget()
             self._round_ended.set()
-            self._wake.wait(HURRIED_PAUSE_SECONDS if self._unserved() else PAUSE_SECONDS)
+            self._wake.wait(TICK_SECONDS)
 
     def _unserved(self) -> bool:
         return any(each.served < self._waits for each in self._followed)
 
     def _visit(self, each: Followed, store: "Store") -> None:
-        from runner.tracking.delivery import Delivery
-
         waits = self._waits
         try:
-            if each.stamp is None or each.delivery:
-                with self.progress.local_work():
-                    settle(each.folder)
-            stamp = stamp_of(each.folder), store.identity()
-            if (stamp != each.stamp or each.failure) and has_entry(each.folder):
-                each.delivery = each.delivery or Delivery(each.folder, store, each.revive)
-                if each.delivery.deliver():
-                    each.delivery = None
-                    stamp = stamp[0], store.identity()
-                each.stamp = stamp
+            if each.delivery or each.failure or each.stamp != stamp_of(each.folder, store):
+                self._deliver(each, store)
             each.failure, each.served = None, waits
-        except UserError as error:  # Trying again would not help.
+        except UserError as error:  # Trying again at once would not help.
             each.failure, each.served = str(error), waits
         except Exception as error:
             each.failure = cause_of(error)
+        if each.stamp or each.failure:  # The first delivery is the slowest, so it starts early.
+            each.due = time.monotonic() + PAUSE_SECONDS
+
+    def _deliver(self, each: Followed, store: "Store") -> None:
+        from runner.tracking.delivery import Delivery
+
+        if not has_entry(each.folder):
+            each.delivery = None
+            return
+        size = each.folder.journal.path.stat().st_size
+        with self.progress.local_work():
+            idle = settle(each.folder)
+        stamp = stamp_of(each.folder, store)
+        if idle or stamp != each.stamp or each.failure:
+            each.delivery = each.delivery or Delivery(each.folder, store, each.revive)
+            if each.delivery.deliver(idle_at=size if idle else 0):
+                each.delivery = None
+            each.stamp = stamp[0], store.identity()
 
 
-def settle(folder: RunFolder) -> None:
-    """Record the end of a job that died. A folder that cannot be written is delivered as it is."""
-    with suppress(OSError, ValueError):
-        if folder.journal.path.exists() and not folder.result_path.exists():
-            folder.settle()
+def settle(folder: RunFolder) -> bool:
+    """Whether no job holds the folder. Records the end of one that died, if the disk allows."""
+    try:
+        return has_entry(folder) and folder.settle()
+    except OSError as error:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)  # Those arise with the lock in hand.
 
 
-def stamp_of(folder: RunFolder) -> int:
-    """A number that changes when any file directly in the folder does."""
-    with suppress(OSError):
+def stamp_of(folder: RunFolder, store: "Store") -> tuple[int, int | None]:
+    """Changes when a file directly in the folder does, or the store is made anew."""
+    try:
         files = [path.stat() for path in folder.path.iterdir() if path != folder.lock_path]
-        return hash(frozenset((file.st_ino, file.st_size, file.st_mtime_ns) for file in files))
-    return time.monotonic_ns()
+    except OSError:
+        return time.monotonic_ns(), None
+    return hash(frozenset((f.st_ino, f.st_size, f.st_mtime_ns) for f in files)), store.identity()
 
 
 def cause_of(error: BaseException) -> str:
     """The innermost error, in one line: MLflow wraps a refused connection in four others."""
     while inner := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
         error = inner
-    return re.sub(r"\s+", " ", str(error) or type(error).__name__)[:500]
+    return re.sub(r"\s+", " ", masked(str(error)) or type(error).__name__)[:500]

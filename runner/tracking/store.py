@@ -1,6 +1,7 @@
 """An MLflow store: its experiments, and the one run in it that belongs to each run folder."""
 
 import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 
 from runner.errors import UserError
 from runner.tracking.address import sqlite_path
+from runner.tracking.lease import Lease
 from runner.tracking.names import LONGEST_KEY, fitted
 from runner.tracking.progress import Progress
 from runner.tracking.reading import Point
@@ -34,7 +36,7 @@ class Store:
         if path := sqlite_path(uri):
             from runner.tracking import database  # A server needs no SQLAlchemy here.
 
-            self._database = database.Database(path, uri)
+            self._database = database.Database(path, uri, Lease(path))
 
     @property
     def client(self) -> MlflowClient:
@@ -56,8 +58,10 @@ class Store:
     def identity(self) -> int | None:
         return self._database.identity() if self._database else None
 
-    def get(self, run_id: str) -> Run | None:
+    def get(self, run_id: str | None) -> Run | None:
         """The run, unless it was deleted or this is no longer the store that had it."""
+        if not run_id:
+            return None
         try:
             run = self.client.get_run(run_id)
         except MlflowException as error:
@@ -80,14 +84,14 @@ class Store:
         ]
         runs.sort(key=lambda run: (is_active(run), bool(run.data.metrics), run.info.run_id))
         # Twins come of two machines at once, or of a request that was served after it timed out.
-        for twin in filter(is_active, runs[:-1]):
-            self.client.delete_run(twin.info.run_id)
+        for twin in runs[:-1]:
+            if is_active(twin) and not twin.data.metrics:
+                self.client.delete_run(twin.info.run_id)
         return runs[-1] if runs else None
 
     def create(self, folder_id: str, experiment_id: str, name: str, created: float) -> Run:
-        run = self.client.create_run(
-            experiment_id, round(created * 1000), {ID_TAG: folder_id}, name
-        )
+        tags = {ID_TAG: folder_id, "mlflow.user": fitted(os.environ.get("USER", ""), LONGEST_KEY)}
+        run = self.client.create_run(experiment_id, round(created * 1000), tags, name)
         return run if self._database else self.find(folder_id) or run
 
     def experiment_id(self, wanted: str) -> str:

@@ -1,0 +1,57 @@
+"""Serve MLflow's UI on this folder's store, and keep the store up to date with outputs/."""
+
+import logging
+import signal
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from runner.errors import UserError
+from runner.store.secrets import masked
+from runner.tracking.address import OUTPUTS, silence_telemetry, sqlite_path
+from runner.tracking.courier import Courier
+from runner.tracking.lease import Lease
+from runner.tracking.pending import runs_under
+from runner.tracking.viewer import free_port, serving
+
+log = logging.getLogger("runner")
+
+SEARCH_PAUSE_SECONDS = 3
+
+
+def run(config: DictConfig) -> None:
+    port = free_port(config.ui.port)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        courier = Courier(config.tracking.uri)
+        stack.callback(courier.close)
+        if path := sqlite_path(courier.uri):
+            lease = Lease(path)
+            lease.take()
+            stack.callback(lease.release)
+
+        def follow_runs() -> None:
+            for root in filter(None, (config.run, OUTPUTS)):
+                for folder in runs_under(Path(str(root))):
+                    courier.follow(folder, revive=False)
+
+        follow_runs()
+        delivered = courier.wait()
+        if courier.uri.startswith(("http", "databricks")):
+            if not delivered:
+                raise UserError("The store's server has its own UI, but lacks some runs.")
+            log.info("The store's server has its own UI: %s", masked(courier.uri))
+            return
+        if path and not path.exists():
+            silence_telemetry()
+            from runner.tracking.database import Database
+
+            Database(path, courier.uri, lease).open()  # The server would do it with no lock.
+        viewer = stack.enter_context(serving(courier.uri, port))
+        log.info("MLflow's UI is at\n  %s\nCtrl-C stops it.", viewer.link())
+        while True:
+            time.sleep(SEARCH_PAUSE_SECONDS)
+            viewer.check()
+            follow_runs()
