@@ -34,8 +34,8 @@ def delimited_rows(
     for line, cells in rows:
         if len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
             raise UserError(
-                f"{path}, line {line}: {len(cells)} cells, where the header has {width}. Each row "
-                f"needs a cell for each column, and a cell that holds {delimiter!r} needs quotes."
+                f"{path}, line {line}: the header has {width} cells, and this row {len(cells)}. "
+                f"Each row needs a cell a column, and a cell with {delimiter!r} in it needs quotes."
             )
         if cells == header:
             raise UserError(f"{path}, line {line}: the header is repeated. Remove this line.")

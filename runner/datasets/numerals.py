@@ -24,6 +24,8 @@ def number(text: str, mark: str) -> float:
     text = CURRENCY.sub("", text).translate(MINUS)
     if text.startswith("(") and text.endswith(")"):
         text = "-" + text[1:-1]
+    elif text.endswith("-"):
+        text = "-" + text[:-1]
     found = FORMS[mark].fullmatch(text)
     if not found or not (found[2] or found[3]):
         return math.nan

@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runner.datasets.columns import categories
+from runner.datasets.columns import categories, refuse_totals
 from runner.datasets.features import Features, fit_features
 from runner.datasets.frame import Frame, blocks, whole
-from runner.datasets.header import missing_column, spelled_as
+from runner.datasets.header import folded, missing_column, spelled_as
 from runner.datasets.partition import Partition
 from runner.datasets.records import Record, read_records, records_of
 from runner.datasets.shaped import ShapedSplits
@@ -83,7 +83,7 @@ class Tabular(ShapedSplits):
     def fit(self) -> dict[str, Any]:
         train = self._pool.take(self._parts["train"])
         unused = {self.target, *self.ignore, *self.group}
-        names = [name for name in train.columns if name not in unused]
+        names = sorted((name for name in train.columns if name not in unused), key=folded)
         features = fit_features(train, names, self.categorical, self.max_categories)
         return {
             "kind": self._kind,
@@ -105,10 +105,13 @@ class Tabular(ShapedSplits):
         return self._split(packed, **encoded_target(frame, self.target, self.fitted))
 
     def read(self, path: str | Path) -> Tensors:
-        return self._split(Spool(self._packed(self._records(path, self._features.columns))))
+        records = self._records(path, self._features.columns)
+        return self._split(Spool(self._packed(records, self.decimal)))
 
     def encode(self, records: Sequence[Any]) -> Tensors:
-        packed = list(self._packed(records_of(records, self._features.columns)))
+        # With training's decimal mark, a record's meaning does not depend on its companions.
+        decimal = self.decimal or self.fitted["decimal"]
+        packed = list(self._packed(records_of(records, self._features.columns), decimal))
         return self._split(torch.from_numpy(np.concatenate(packed or [np.empty(0)])))
 
     @property
@@ -140,12 +143,13 @@ class Tabular(ShapedSplits):
     def _labelled(self, path: str | Path, columns: Sequence[str]) -> Frame:
         frame = whole(self._records(path, [self.target, *columns]), self.missing)
         frame = replace(frame, decimal=self.decimal or frame.decimal)
+        refuse_totals(frame)
         return labelled_rows(frame, self.target, self.skip_unlabelled)
 
-    def _packed(self, records: Iterable[Record]) -> Iterator[NDArray[np.float32]]:
+    def _packed(self, records: Iterable[Record], mark: str | None) -> Iterator[NDArray[Any]]:
         features, decimal = self._features, self.fitted["decimal"]
         for block in blocks(records, self.missing):
-            decimal = self.decimal or block.decimal or decimal
+            decimal = mark or block.decimal or decimal
             yield features.packed(replace(block, decimal=decimal))
 
     def _split(self, packed: Tensor | Spool, **target: Tensor) -> Tensors:

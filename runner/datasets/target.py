@@ -58,7 +58,7 @@ def fit_target(frame: Frame, name: str, kind: str) -> dict[str, Any]:
         log.warning("%s has both %r and %r, which count as two classes.", name, *twice)
     if (lone := np.bincount(places)[places] == 1).any():
         log.warning(
-            "%s: no other training row has the class %r. Is it a typo, or a line of totals?",
+            "%s: no other training row has the class %r. Is it a typo?",
             frame.where(lone.argmax()),
             distinct[places[lone.argmax()]],
         )
