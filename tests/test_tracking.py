@@ -249,6 +249,7 @@ def test_each_point_arrives_once_wherever_delivery_is_cut(view, tmp_path, monkey
         real(client, run_id, metrics, params, tags)
 
     monkeypatch.setattr(mlflow.MlflowClient, "log_batch", unreliable)
+    monkeypatch.setattr("runner.tracking.points.POINTS_IN_A_BATCH", 150)
     folder = started(tmp_path)
     deliverers = [Delivery(folder, view.store) for _ in range(2)]
     cuts = 0
@@ -264,22 +265,26 @@ def test_each_point_arrives_once_wherever_delivery_is_cut(view, tmp_path, monkey
     assert view.points(folder) == journal_points(folder)
 
 
-def test_nothing_is_sent_twice(view, tmp_path, monkeypatch):
-    folder = finished(tmp_path, steps=500)
-    folder.journal.record(501, {f"wide/{n}": n for n in range(1100)})
-    sent, real = [], mlflow.MlflowClient.log_batch
-    monkeypatch.setattr(
-        mlflow.MlflowClient,
-        "log_batch",
-        lambda client, run, metrics, *rest, **options: (
-            sent.extend(metrics) or real(client, run, metrics, *rest)
-        ),
-    )
+def test_nothing_is_sent_twice_and_the_runs_table_has_the_latest(view, tmp_path, monkeypatch):
+    folder = finished(tmp_path, steps=3000)
+    folder.journal.record(3001, {f"wide/{n}": n for n in range(900)})
+    folder.journal.record(0, {"lr": math.nan, "train/loss": 7.0})
+    sent, real = [], view.store.log
+
+    def counting(run_id, points=(), **rest):
+        sent.extend(points)
+        real(run_id, points, **rest)
+
+    monkeypatch.setattr(view.store, "log", counting)
     view.deliver(folder)
-    train(folder, [502])
+    run = view.run(folder)
+    assert (len(run.data.metrics), run.data.metrics["train/loss"]) == (902, 1 / 3000)
+    history = view.client.get_metric_history(run.info.run_id, "lr")
+    assert (len(history), sum(math.isnan(point.value) for point in history)) == (3001, 1)
+    train(folder, [3002])
     view.deliver(folder)
     view.deliver(folder)
-    assert len(sent) == 2 * 501 + 1100
+    assert len(sent) == 2 * 3002 + 900
 
 
 def test_two_deliverers_at_once_make_one_run(view, tmp_path):

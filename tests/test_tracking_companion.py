@@ -42,7 +42,7 @@ def has_exited(process):
 
 def with_checkpoint(path):
     folder = started(path)
-    train(folder, range(1, 4))
+    train(folder, range(1, 501))
     save(folder, 3)
     rank(folder, 3, {3: 0.5})
     folder.end("finished")

@@ -14,7 +14,9 @@ from runner.tracking.address import SQLITE, silence_telemetry, sqlite_path
 from runner.tracking.rounds import Rounds
 
 SETTINGS = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # The next round is the retry.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",  # For a hiccup. An outage is for later rounds.
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",

@@ -1,20 +1,31 @@
 """The SQLite file of a local store: made whole or not at all, and still right after a move."""
 
 import functools
+import math
 import os
 import sqlite3
 import tempfile
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
 import mlflow
 from filelock import FileLock
+from mlflow.store.tracking.dbmodels.models import SqlMetric
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from sqlalchemy.dialects.sqlite import insert
 
 from runner.errors import UserError
 from runner.store.files import replacing
 from runner.tracking.lease import Lease
 from runner.tracking.progress import PATIENCE_SECONDS
+from runner.tracking.reading import Point
+
+MOVED_COLUMNS = [
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+]
 
 
 class Database:
@@ -48,6 +59,26 @@ class Database:
             self._store = SqlAlchemyStore(self._uri, self.artifacts.as_uri())
         self._opened = self.identity()
 
+    def insert_history(self, run_id: str, points: Sequence[Point]) -> list[Point]:
+        """Write points in one statement, at a tenth of the cost of MLflow's object for each.
+
+        Gives those that MLflow must still log: each key's latest, which it also keeps in a table
+        of its own, and the non-finite, which it encodes.
+        """
+        ordered = sorted(points, key=lambda point: (point.step, point.timestamp))
+        latest = {point.key: point for point in ordered}
+        rest, rows = [], []
+        for point in points:
+            if point is latest[point.key] or not math.isfinite(point.value):
+                rest.append(point)
+            else:
+                rows.append(point._asdict() | {"run_uuid": run_id, "is_nan": False})
+        if rows and self._store:
+            with self._store.engine.begin() as database:
+                database.execute(insert(SqlMetric.__table__).on_conflict_do_nothing(), rows)
+            return rest
+        return list(points)
+
     def _create(self) -> None:
         for leftover in ("-journal", "-wal", "-shm"):  # SQLite would replay them into the new file.
             Path(f"{self.path}{leftover}").unlink(missing_ok=True)
@@ -76,17 +107,10 @@ class Database:
             ) from error
 
 
-MOVED_COLUMNS = [
-    ("experiments", "artifact_location"),
-    ("runs", "artifact_uri"),
-    ("logged_models", "artifact_location"),
-]
-
-
 @functools.cache
 def empty_database() -> bytes:
     """A store with no experiments. MLflow's migrations take a second, so the result is cached."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
     cached = caches / "exact-runner" / f"mlflow-{mlflow.__version__}.db"
     with suppress(OSError):
         return cached.read_bytes()

@@ -57,12 +57,16 @@ class Delivery:
         store, description = self._store, self.folder.description()
         if not str(description.get("id")).isalnum() or "created" not in description:
             raise UserError(f"{self.folder.description_path} is not a run's description.")
-        store.progress.attempt(self.folder.path)
+        store.progress.attempt()
         store.open()
         key = digest((os.getuid(), store.uri, description["id"]))
+        lock = Path(tempfile.gettempdir(), f"runner-{key}.lock")
         try:
-            with FileLock(Path(tempfile.gettempdir(), f"runner-{key}.lock"), timeout=1):
-                return self._deliver(description)
+            with FileLock(lock, timeout=1):
+                try:
+                    return self._deliver(description)
+                finally:
+                    lock.unlink(missing_ok=True)
         except Timeout:
             if run := store.find(description["id"]):  # The other's progress is as good as ours.
                 store.progress.reach(run.info.run_id, digest(run.data.tags))

@@ -10,8 +10,6 @@ from runner.tracking.reading import Reading
 
 CHANGED = "changed."
 OWN_PREFIXES = ("mlflow.", "runner.", "packages.", CHANGED)
-# Where MLflow's UI looks for what the description's tags hold.
-MIRRORED = {"git.commit": "mlflow.source.git.commit", "command": "mlflow.source.name"}
 
 
 def new_labels(
@@ -19,7 +17,9 @@ def new_labels(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The params and the tags to write."""
     own = description.get("tags") or {}
-    tags = own | {MIRRORED[name]: own[name] for name in MIRRORED if name in own}
+    tags = own | {"mlflow.source.name": "runner"}
+    if commit := own.get("git.commit"):
+        tags["mlflow.source.git.commit"] = commit
     tags |= {f"packages.{name}": v for name, v in (description.get("packages") or {}).items()}
     if reading.error or "runner.error" in run.data.tags:
         tags["runner.error"] = masked(reading.error)

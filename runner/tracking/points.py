@@ -9,9 +9,10 @@ from runner.store.journal import read_journal
 from runner.tracking.artifacts import Artifacts
 from runner.tracking.cursor import Cursor, fingerprint
 from runner.tracking.reading import BEST, Artifact, Point, Reading
-from runner.tracking.store import POINTS_IN_A_REQUEST, Store
+from runner.tracking.store import Store
 
 UNCERTAIN = "-"  # A fingerprint that fits no journal.
+POINTS_IN_A_BATCH = 5000
 ARTIFACTS_IN_A_BATCH = 20
 
 
@@ -43,7 +44,7 @@ class Points:
             files += new_files
             if offset >= end:  # A job may write faster than the store takes it.
                 break
-            if len(points) >= POINTS_IN_A_REQUEST * 0.9 or len(files) >= ARTIFACTS_IN_A_BATCH:
+            if len(points) >= POINTS_IN_A_BATCH or len(files) >= ARTIFACTS_IN_A_BATCH:
                 cursor = self._commit(run, cursor, reading.copy(), points, files, artifacts)
                 points, files = [], []
         if reading.offset > self.reading.offset:

@@ -14,6 +14,7 @@ class Progress:
     def __init__(self) -> None:
         self._reached: set[Hashable] = set()
         self._stage: Hashable = None
+        self._achievements = 0
         self._sends = 0
         self._local_jobs = 0
         self.restart_clock()
@@ -26,10 +27,11 @@ class Progress:
 
     def attempt(self, *stage: Hashable) -> None:
         """Name the work that begins now."""
-        self._stage, self._sends = stage, 0
+        self._stage, self._sends = (self._achievements, stage), 0
 
     def reach(self, *stage: Hashable) -> None:
         """Name the work that was just done."""
+        self._achievements += stage not in self._reached
         self._count(stage)
         self.attempt(*stage)
 

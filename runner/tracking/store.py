@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
-from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 
-from runner.errors import UserError
 from runner.tracking.address import sqlite_path
 from runner.tracking.lease import Lease
 from runner.tracking.names import LONGEST_KEY, fitted
@@ -23,6 +21,7 @@ if TYPE_CHECKING:
 ID_TAG = "runner.id"
 BOOKKEEPING = "mlflow.runner."  # The UI hides tags that begin with `mlflow.`.
 POINTS_IN_A_REQUEST = 800  # Of 1,000 items, leaving room for 100 params and 100 tags.
+FEW_POINTS = 100
 EXPERIMENTS_IN_A_SEARCH = 500
 
 
@@ -40,10 +39,7 @@ class Store:
 
     @property
     def client(self) -> MlflowClient:
-        try:
-            self._client = self._client or MlflowClient(self.uri)
-        except UnsupportedModelRegistryStoreURIException:
-            raise UserError("MLflow knows no such kind of store. Check tracking.uri.") from None
+        self._client = self._client or MlflowClient(self.uri)
         return self._client
 
     def open(self) -> None:
@@ -113,6 +109,8 @@ class Store:
         tags: Mapping[str, str] = {},
     ) -> None:
         """Tags are written last, so one may say that the points have arrived."""
+        if self._database and len(points) > FEW_POINTS:
+            points = self._database.insert_history(run_id, points)
         metrics = [Metric(*point) for point in points]
         while len(metrics) > POINTS_IN_A_REQUEST:
             self.client.log_batch(run_id, metrics[:POINTS_IN_A_REQUEST], synchronous=True)
