@@ -52,12 +52,12 @@ def test_subwords_are_deterministic_and_lose_no_text():
 
 def test_parallel_text_is_found_by_name_and_fitted_on_training_only(tmp_path):
     for name, german, english in [("train", "ja nein", "yes no"), ("dev", "doch ja", "but yes")]:
-        save(tmp_path / f"{name}.de", f"{german}\n\n")
+        save(tmp_path / f"{name}.de", german.replace(" ", "\xa0") + "\n\n \n")
         save(tmp_path / f"{name}.en.gz", f"\ufeff{english} \r\n\r\n")
     dataset = parallel(path=tmp_path, units="words")
     assert list(dataset) == ["train", "val"]
     assert list(dataset["val"]) == [
-        {"source": [1, 2, 4], "text": "doch ja", "target": [1, 2, 4], "reference": "but yes"}
+        {"source": [1, 2, 4], "text": "doch\xa0ja", "target": [1, 2, 4], "reference": "but yes"}
     ]
 
 
@@ -97,6 +97,7 @@ def test_one_file_is_divided_and_another_test_file_moves_nothing(tmp_path):
     ("row", "message"),
     [
         ("fine,shrug", "dev.csv, line 3: the label 'shrug' is not in the training split"),
+        (",blame", "dev.csv, line 3: no text"),
         ("fine,", "dev.csv, line 3: no label"),
         ("w " * 9 + ",blame", "dev.csv, line 3: 9 tokens, over the limit of 8"),
     ],
@@ -106,6 +107,12 @@ def test_a_bad_labelled_row_is_reported_by_file_and_line(tmp_path, row, message)
     save(tmp_path / "dev.csv", f"Text,Label\ngood,praise\n{row}\n")
     with pytest.raises(UserError, match=message):
         list(LabelledText(path=tmp_path, units="words", max_length=8)["val"])
+
+
+def test_a_label_on_one_row_only_is_pointed_out(tmp_path, caplog):
+    path = reviews_file(tmp_path / "a.csv", [*reviews(), {"a": "Total", "b": "200", "c": ""}])
+    assert LabelledText(path=path).num_classes == 3
+    assert f"'200' ({path}, line 202)" in caplog.text
 
 
 def test_truncation_is_a_choice():

@@ -1,0 +1,9 @@
+from .early_stopping import EarlyStopping as EarlyStopping
+from .measures import GradientNorm as GradientNorm
+from .measures import LearningRate as LearningRate
+from .measures import Throughput as Throughput
+from .measures import epoch_time as epoch_time
+from .measures import eval_time as eval_time
+from .progress import ProgressBar as ProgressBar
+from .system import SystemUse as SystemUse
+from .examples import Examples as Examples

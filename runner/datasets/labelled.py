@@ -1,5 +1,7 @@
 """Labelled text: one text and its class in each row of a table."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +16,9 @@ from runner.datasets.lines import Lines, Spooled
 from runner.datasets.records import JSON_LINES, PARQUET, Record, read_records, records_of
 from runner.datasets.tokenizing import Tokenizing
 from runner.datasets.vocabulary import UNKNOWN
-from runner.errors import UserError
+from runner.errors import UserError, listed
+
+log = logging.getLogger(__name__)
 
 ENDINGS = (".csv", ".tsv", *JSON_LINES, *PARQUET)
 
@@ -72,10 +76,15 @@ class LabelledText(Tokenizing, RecordCorpus):
         }
 
     def fit(self) -> dict[str, Any]:
-        return {
-            "vocabulary": self.fit_tokenizer(record["text"] for record in self.sample()),
-            "label_names": label_names(record["label"] for record in self.records("train")),
-        }
+        counts: Counter[str] = Counter()
+        first: dict[str, str] = {}
+        for record in self.records("train"):
+            counts[record["label"]] += 1
+            first.setdefault(record["label"], record["where"])
+        if lone := [f"{label!r} ({first[label]})" for label, n in counts.items() if n == 1]:
+            log.warning("Check these labels, each on one training row: %s.", listed(lone, 3))
+        texts = (self.spaced(record["text"]) for record in self.sample())
+        return {"vocabulary": self.fit_tokenizer(texts), "label_names": label_names(counts)}
 
     def load(self, name: str) -> Examples:
         split = LabelledExamples(self.records(name), self)
@@ -96,7 +105,7 @@ class LabelledText(Tokenizing, RecordCorpus):
 
     def example(self, record: Mapping[str, str]) -> dict[str, Any]:
         text, where = record["text"], record["where"]
-        ids = self.vocabulary.encode(text, framed=True) or [UNKNOWN]
+        ids = self.vocabulary.encode(self.spaced(text), framed=True) or [UNKNOWN]
         longest = self.max_length or self.vocabulary.longest
         if longest and len(ids) > longest:
             if not self.truncate:
@@ -118,8 +127,10 @@ class LabelledText(Tokenizing, RecordCorpus):
         return {"text": text, "where": record.where}
 
     def _labelled(self, record: Record) -> dict[str, str]:
-        if not (label := record.cells[self.target].strip()):
-            raise UserError(f"{record.where}: no {self.target}. Add it, or remove the row.")
+        for column in (self.text, self.target):
+            if not record.cells[column].strip():
+                raise UserError(f"{record.where}: no {column}. Add it, or remove the row.")
+        label = record.cells[self.target].strip()
         group = {"group": record.cells[self.group].strip()} if self.group else {}
         return self._text(record) | {"label": label} | group
 

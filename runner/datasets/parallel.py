@@ -16,16 +16,17 @@ from runner.errors import UserError
 
 class Pairs:
     def __init__(self, sources: Lines, targets: Lines) -> None:
-        if len(sources) != len(targets):
+        shorter, longer = sorted((sources, targets), key=len)
+        if any(longer[index].strip() for index in range(len(shorter), len(longer))):
             raise UserError(
                 f"{sources.name} has {len(sources):,} lines, but {targets.name} has "
                 f"{len(targets):,}. Each line needs its translation on the same line of the other "
-                "file. Blank lines count too."
+                "file."
             )
         self.sources, self.targets = sources, targets
 
     def __len__(self) -> int:
-        return len(self.sources)
+        return min(len(self.sources), len(self.targets))
 
     def __getitem__(self, index: int) -> tuple[str, str]:
         return self.sources[index].strip(), self.targets[index].strip()
@@ -63,14 +64,14 @@ class ParallelText(Tokenizing, RecordCorpus):
             name = name.rpartition(".")[0]
         sources, targets = (_lines(f"{name}.{language}") for language in (self.source, self.target))
         pairs = Pairs(sources, targets)
-        both = zip(sources, targets, strict=True)
+        both = zip(sources, targets, strict=False)
         filled = np.fromiter((bool(a.strip() or b.strip()) for a, b in both), bool, len(pairs))
         return pairs if filled.all() else Chosen(pairs, np.flatnonzero(filled))
 
     def fit(self) -> dict[str, Any]:
         return {
-            "vocabulary": self.fit_tokenizer(f" {text}" for text, _ in self.sample()),
-            "target_vocabulary": self.fit_tokenizer(f" {text}" for _, text in self.sample()),
+            "vocabulary": self.fit_tokenizer(self.spaced(text) for text, _ in self.sample()),
+            "target_vocabulary": self.fit_tokenizer(self.spaced(text) for _, text in self.sample()),
         }
 
     def load(self, name: str) -> Examples:
@@ -87,19 +88,17 @@ class ParallelText(Tokenizing, RecordCorpus):
         return Examples(records, encode, {"source": PADDING, "target": PADDING})
 
     def _encode_source(self, text: str) -> dict[str, Any]:
-        return {"source": _ended(self.vocabulary, text.strip()), "text": text}
+        return {"source": self._ended(self.vocabulary, text), "text": text}
 
     def _encode_pair(self, pair: tuple[str, str]) -> dict[str, Any]:
         source, reference = pair
-        target = _ended(self.target_vocabulary, reference)
+        target = self._ended(self.target_vocabulary, reference)
         return self._encode_source(source) | {"target": target, "reference": reference}
+
+    def _ended(self, vocabulary: Tokenizer, text: str) -> list[int]:
+        return [*vocabulary.encode(self.spaced(text)), len(vocabulary)]
 
 
 def _lines(name: str) -> Lines:
     packed = Path(f"{name}.gz")
     return Lines(packed if packed.exists() and not Path(name).exists() else name)
-
-
-def _ended(vocabulary: Tokenizer, text: str) -> list[int]:
-    # After a space, the first word has the same pieces as anywhere else.
-    return [*vocabulary.encode(f" {text}"), len(vocabulary)]

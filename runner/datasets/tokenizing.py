@@ -39,6 +39,10 @@ class Tokenizing(Splits):
         characters = self.units == "characters"
         return Vocabulary.fit(texts, size, least, characters, lowercase).state_dict()
 
+    def spaced(self, sentence: str) -> str:
+        """One space before each word, so that a word has the same pieces wherever it stands."""
+        return sentence if self.pretrained else " " + " ".join(sentence.split())
+
     def tokenizer(self, name: str) -> Tokenizer:
         """The tokenizer whose state was fitted under `name`."""
         if name not in self._tokenizers:

@@ -1,0 +1,81 @@
+"""Showing a few of the model's outputs beside their sources and references."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from runner.batching.padding import field_of
+from runner.engine.step import Step
+from runner.errors import UserError, suggest
+from runner.metrics.artifacts import Table
+from runner.terminal import show_table
+
+if TYPE_CHECKING:
+    from runner.engine.training import Training
+
+COLUMNS = ("source", "reference", "output")
+
+
+@dataclass(kw_only=True)
+class Examples:
+    """The task's predictions for the first `count` examples of each split that was just scored.
+
+    `source` and `reference` name fields of the examples.
+    """
+
+    count: int
+    source: str
+    reference: str
+
+    def start(self, training: "Training") -> None:
+        if self.count < 1:
+            raise UserError(f"callbacks.examples.count must be 1 or more. Got {self.count}.")
+        if not hasattr(training.learner.task, "predict"):
+            raise UserError("callbacks.examples needs a task with a `predict` method. Add one.")
+        for name in training.evaluations.evaluators:
+            self._rows(training, name)  # So that a fault shows before training.
+
+    def __call__(self, step: Step) -> dict[str, Table] | None:
+        if not (step.scheduled or step.final):
+            return None
+        evaluations, tables = step.training.evaluations, {}
+        for name in evaluations.evaluators if step.final else step.scheduled:
+            with evaluations.scored_weights():
+                rows = self._rows(step.training, name)
+            if rows:  # Only the main process has them.
+                pairs = (pair for row in rows for pair in zip(COLUMNS, row, strict=True))
+                show_table([column, _printable(text)] for column, text in pairs)
+                tables[f"{name}/examples"] = Table(COLUMNS, rows)
+        return tables
+
+    def _rows(self, training: "Training", name: str) -> list[list[str]]:
+        learner, evaluator = training.learner, training.evaluations.evaluators[name]
+        source = training.sources[evaluator.split]
+        first = next(source.pools(0, False, self.count)).take(slice(self.count))
+        rounds = list(evaluator.run(learner, source, learner.task.predict, [[first]]))  # type: ignore[attr-defined]
+        return [
+            [_text(cell) for cell in row]
+            for _, results in rounds
+            for part, outputs in results
+            for row in zip(*self._given(part.batch), outputs, strict=True)
+        ]
+
+    def _given(self, batch: Any) -> list[Any]:
+        for key, name in {"source": self.source, "reference": self.reference}.items():
+            if field_of(batch, str(name)) is None:
+                fields = batch if isinstance(batch, Mapping) else range(len(batch))
+                raise UserError(
+                    f"callbacks.examples.{key}={name}, but examples have no such field. "
+                    f"{suggest(name, fields)}"
+                )
+        return [field_of(batch, str(name)) for name in (self.source, self.reference)]
+
+
+def _text(value: Any) -> str:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def _printable(text: str) -> str:
+    """Control characters are spelled out, so that data cannot drive the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
