@@ -1,13 +1,38 @@
 """Errors that are shown as a message, with no traceback."""
 
 import difflib
+import errno
 import importlib
+import shlex
+import traceback
 from collections.abc import Iterable
-from types import ModuleType
+from types import ModuleType, TracebackType
 
 
 class UserError(Exception):
     """Bad input or settings. The message names the cause and the next step."""
+
+
+class Failure(UserError):
+    """A fault in another process, already put into words there."""
+
+    def __init__(self, cause: str, details: str = "") -> None:
+        super().__init__(cause, details)
+        self.cause, self.details = cause, details
+
+    def __str__(self) -> str:
+        return self.details or self.cause
+
+
+class ExperimentChanged(UserError):
+    """A resume that would no longer be the same experiment."""
+
+    def __init__(self, run: object, changes: Iterable[str]) -> None:
+        listing = "".join(f"\n  {change}" for change in changes)
+        super().__init__(
+            f"The run in {run} cannot continue, because this would change the experiment:{listing}"
+            f"\nTo start a new run from its weights, leave out run= and add {shlex.quote(f'init={run}')}"
+        )
 
 
 class Interrupted(BaseException):
@@ -16,6 +41,35 @@ class Interrupted(BaseException):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.signal_number = signal_number
+
+
+def report(error: BaseException) -> str:
+    """What to show for an error: a message if it names the cause, else the traceback."""
+    notes = getattr(error, "__notes__", [])
+    if isinstance(error, UserError):
+        return "\n".join([str(error), *notes])
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{error}. Free some space, then resume: the last whole checkpoint is untouched."
+    # The user's own frames, and the last of the runner's that leads to them.
+    trace = error.__traceback__
+    while trace and trace.tb_next and _is_plumbing(trace) and _is_plumbing(trace.tb_next):
+        trace = trace.tb_next
+    whole = trace is None or trace.tb_next is None
+    lines = traceback.format_exception(type(error), error, error.__traceback__ if whole else trace)
+    return "".join(lines).rstrip()
+
+
+def _is_plumbing(trace: TracebackType) -> bool:
+    module = str(trace.tb_frame.f_globals.get("__name__"))
+    return module.partition(".")[0] in ("runner", "hydra", "contextlib")
+
+
+def headline(error: BaseException) -> str:
+    """The cause in one line."""
+    if isinstance(error, Failure):
+        return error.cause
+    kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+    return kind + " ".join(str(error).split())
 
 
 def suggest(wrong: object, valid: Iterable[object]) -> str:

@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -40,15 +40,16 @@ def show_messages(logger: logging.Logger = log) -> None:
 
 
 @contextmanager
-def logging_to(path: Path) -> Iterator[None]:
+def logging_to(path: Path) -> Iterator[logging.FileHandler]:
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(MaskingFormatter("%(asctime)s %(message)s"))
     logging.root.addHandler(handler)
     try:
-        yield
+        yield handler
     finally:
         logging.root.removeHandler(handler)
-        handler.close()
+        with suppress(OSError):
+            handler.close()
 
 
 def number(value: Any) -> str:

@@ -108,7 +108,9 @@ def _divided(picks: Picks, pieces: int) -> list[Picks]:
         return [picks]
     size, larger = divmod(len(picks.indices), pieces)
     edges = [piece * size + min(piece, larger) for piece in range(pieces + 1)]
-    return [picks.take(slice(start, end)) for start, end in itertools.pairwise(edges) if end > start]
+    return [
+        picks.take(slice(start, end)) for start, end in itertools.pairwise(edges) if end > start
+    ]
 
 
 def _marking_last(batches: Iterator[Picks]) -> Iterator[tuple[Picks, bool]]:

@@ -72,7 +72,9 @@ class Indexed(Source):
         seed_all(derive(self.seed, "sampler", epoch))
         drawn = sampler(self.seed, epoch)
         order = np.asarray(drawn if hasattr(drawn, "__len__") else list(drawn))
-        if not (order.size and order.dtype.kind in "iu" and 0 <= order.min() <= order.max() < self.size):
+        if not (
+            order.size and order.dtype.kind in "iu" and 0 <= order.min() <= order.max() < self.size
+        ):
             raise UserError(f"batching.sampler must give indices from 0 to {self.size - 1}.")
         return order
 

@@ -148,7 +148,10 @@ class Collator:
     def _shape(self, name: str, rows: int, leaves: list[tuple[Shape, Any]]) -> Shape:
         axes, masked_axes, _ = self._forms[name]
         extents = [
-            (*(i + 1 for i in index[1:]), *(leaf.shape if isinstance(leaf, ARRAYS) else [len(leaf)]))
+            (
+                *(i + 1 for i in index[1:]),
+                *(leaf.shape if isinstance(leaf, ARRAYS) else [len(leaf)]),
+            )
             for index, leaf in leaves
         ]
         if any(len(extent) != axes for extent in extents):

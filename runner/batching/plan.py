@@ -72,7 +72,7 @@ def cut(source: Source, pool: Picks, size: int, budget: int | None) -> list[Pick
     return [*batches, pool.take(slice(start, count))]
 
 
-def window(batches: Iterator[Picks], place: int, count: int) -> tuple[Picks, int]:
+def window(batches: Iterator[Picks], place: int, count: int) -> tuple[list[Picks], int]:
     """The `count` batches from `place` on, wrapping round but never twice; and the next place."""
     head: list[Picks] = []
     taken: list[Picks] = []
@@ -82,6 +82,6 @@ def window(batches: Iterator[Picks], place: int, count: int) -> tuple[Picks, int
         elif number < count:
             head.append(batch)
         if len(taken) == count:
-            return Picks.joined(taken), number + 1
+            return taken, number + 1
     wrapped = head[: count - len(taken)]
-    return Picks.joined(taken + wrapped), len(wrapped)
+    return taken + wrapped, len(wrapped)

@@ -26,17 +26,17 @@ class Streamed(Source):
     def __init__(
         self, name: str, dataset: Any, batching: Batching, seed: int, gather: Gather
     ) -> None:
-        if isinstance(dataset, Iterator):
-            raise UserError(
-                f"The {name} split is an iterator, which can be read only once. Give an object "
-                "whose __iter__ returns a new iterator each time."
-            )
         super().__init__(name, dataset, batching, seed)
         self._gather = gather
         self._endless: Iterator[Any] = iter(())
         self._endless_at: int | None = None
-        # An iterable that shards itself by rank begins differently on each process.
         first = digest_of(next(self._chunks(0), []))
+        if isinstance(dataset, Iterator) and digest_of(next(self._chunks(0), [])) != first:
+            raise UserError(
+                f"The {name} split is an iterator, which can be read only once. Give an object "
+                "whose __iter__ starts from the beginning each time."
+            )
+        # An iterable that shards itself by rank begins differently on each process.
         self.lockstep = len(set(gather(first))) > 1
 
     def pools(self, epoch: int, shuffled: bool, multiple: int) -> Iterator[Picks]:
@@ -69,7 +69,9 @@ class Streamed(Source):
         while pool := list(itertools.islice(examples, size)):
             picks = Picks(np.arange(start, start + len(pool)), pool)
             if shuffled:
-                picks = picks.take(generator(self.seed, "pool", epoch, start).permutation(len(pool)))
+                picks = picks.take(
+                    generator(self.seed, "pool", epoch, start).permutation(len(pool))
+                )
             yield picks
             start += len(pool)
 

@@ -1,4 +1,5 @@
 from .early_stopping import EarlyStopping as EarlyStopping
+from .examples import Examples as Examples
 from .measures import GradientNorm as GradientNorm
 from .measures import LearningRate as LearningRate
 from .measures import Throughput as Throughput
@@ -6,4 +7,3 @@ from .measures import epoch_time as epoch_time
 from .measures import eval_time as eval_time
 from .progress import ProgressBar as ProgressBar
 from .system import SystemUse as SystemUse
-from .examples import Examples as Examples

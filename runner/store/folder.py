@@ -4,15 +4,16 @@ import json
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from runner.errors import UserError, listed
+from runner.errors import Interrupted, UserError, headline, listed
 from runner.store.files import FORMAT, read_versioned, write_json
 from runner.store.journal import Journal, read_journal
+from runner.store.secrets import masked
 
 # Long enough to outlast another process's glance at the lock, or the end of a killed job.
 LOCK_PATIENCE_SECONDS = 3
@@ -53,6 +54,24 @@ class RunFolder:
         write_json(
             self.description_path, (self.description() if self.is_run() else identity()) | fields
         )
+
+    def is_blank(self) -> bool:
+        """Whether the run has nothing to lose: no checkpoint, and no recorded point."""
+        entries = (entry for entry, _ in read_journal(self.journal.path))
+        return (
+            not any(self.checkpoints_path.glob("*"))
+            and not self.frozen_path.exists()
+            and not any(e["metrics"] for e in entries)
+        )
+
+    def clear(self) -> None:
+        """Remove the record of a blank run, so that the folder can hold another."""
+        for path in self.own_paths():
+            if path.is_file():
+                path.unlink()
+        self.description_path.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.checkpoints_path.rmdir()
 
     def own_paths(self) -> list[Path]:
         """Where a run writes, its description and lock aside."""
@@ -108,6 +127,12 @@ class RunFolder:
         self.journal.append(result["step"], status=status, **cause)
         result.pop("error", None)
         write_json(self.result_path, result | cause)
+
+    def end_with(self, error: BaseException, step: int | None = None) -> None:
+        if isinstance(error, Interrupted | KeyboardInterrupt):
+            self.end("interrupted", step)
+        else:
+            self.end("failed", step, masked(headline(error)))
 
     def settle(self) -> bool:
         """Whether no job holds the folder. If one died holding it, record it as interrupted."""

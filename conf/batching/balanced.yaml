@@ -1,0 +1,3 @@
+sampler:
+  _target_: runner.batching.Balanced
+  labels: ${ref:dataset.train.labels}

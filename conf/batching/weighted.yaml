@@ -1,0 +1,3 @@
+sampler:
+  _target_: runner.batching.Weighted
+  weights: ${ref:dataset.train.weights}

@@ -1,0 +1,38 @@
+defaults:
+  - settings  # trainer, batching, evaluator.val, checkpoints and tracking; see docs/config.md
+  - callbacks/default
+  - options/ui
+  - _self_
+  - dataset: digits
+  - model: mlp
+  - task: classification
+  - optimizer: adamw
+  - scheduler: constant
+  # These add to what is above.
+  - trainer: null
+  - batching: null
+  - evaluator: null
+  - callbacks: null
+  - experiment: null
+  - debug: null
+  - override hydra/help: runner
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+command: train
+run: null
+checkpoint: null
+split: null
+input: null
+output: null
+watch: false
+
+seed: 0
+init: null  # a run, a checkpoint or a weights file to start from
+init_ignore: []  # patterns of weights that keep their fresh values, such as a new head
+
+# The runner makes and fills its own folders.
+hydra:
+  job: {name: runner}
+  run: {dir: .}
+  output_subdir: null

@@ -1,0 +1,2 @@
+_target_: runner.Constant
+warmup: null

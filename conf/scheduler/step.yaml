@@ -1,0 +1,4 @@
+_target_: runner.Stepwise
+warmup: null
+every: 10epochs
+gamma: 0.1

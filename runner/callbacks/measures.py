@@ -1,0 +1,64 @@
+"""Callbacks that record a number about training itself."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from runner.engine.step import Step
+
+
+def epoch_time(step: Step) -> dict[str, float] | None:
+    """Wall seconds of each training epoch, without evaluation and saving."""
+    return {"epoch_time": step.progress.epoch_seconds} if step.progress.epoch_ended else None
+
+
+def eval_time(step: Step) -> dict[str, float] | None:
+    """Wall seconds of each evaluation."""
+    return {f"eval_time/{name}": seconds for name, seconds in step.evaluated.items()} or None
+
+
+@dataclass
+class Throughput:
+    """Examples a second of training time, over all processes, since the last point."""
+
+    every: str
+    every_process = False
+
+    def __post_init__(self) -> None:
+        self._last = (0, 0.0)
+
+    def __call__(self, step: Step) -> dict[str, float]:
+        (examples, seconds), progress = self._last, step.progress
+        self._last = progress.examples, progress.train_seconds
+        return {"throughput": (progress.examples - examples) / (progress.train_seconds - seconds)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last": self._last}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._last = state["last"]
+
+
+@dataclass
+class LearningRate:
+    """The rate that the step used: of the first group, and of any other whose rate differs."""
+
+    every: str
+    every_process = False
+
+    def __call__(self, step: Step) -> dict[str, float]:
+        first, *others = (float(group["lr"]) for group in step.optimizer.param_groups)
+        differing = {
+            f"learning_rate/{n}": rate for n, rate in enumerate(others, 1) if rate != first
+        }
+        return {"learning_rate": first} | differing
+
+
+@dataclass
+class GradientNorm:
+    """The 2-norm of the step's gradient, before clipping."""
+
+    every: str
+
+    def __call__(self, step: Step) -> dict[str, Any] | None:
+        norm = step.gradient_norm
+        return None if norm is None else {"grad_norm": norm}

@@ -1,0 +1,38 @@
+"""Use of the CPU, memory and GPU."""
+
+import time
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import psutil
+import torch
+
+from runner.engine.step import Step
+
+MEGABYTE = 1 << 20
+
+
+@dataclass
+class SystemUse:
+    """Of the main process. 100 percent of CPU is one core. GPU load needs nvidia-ml-py."""
+
+    every: str
+    every_process = False
+
+    def __post_init__(self) -> None:
+        self._last = time.process_time(), time.perf_counter()
+
+    def __call__(self, step: Step) -> dict[str, float]:
+        (cpu, wall), self._last = self._last, (time.process_time(), time.perf_counter())
+        use = {
+            "cpu_percent": 100 * (self._last[0] - cpu) / (self._last[1] - wall),
+            "memory_megabytes": psutil.Process().memory_info().rss / MEGABYTE,
+        }
+        device = step.training.learner.world.device
+        if device.type == "cuda":
+            use["gpu_memory_megabytes"] = torch.cuda.max_memory_allocated(device) / MEGABYTE
+            if find_spec("pynvml"):
+                use["gpu_percent"] = torch.cuda.utilization(device)
+        elif device.type == "mps":
+            use["gpu_memory_megabytes"] = torch.mps.current_allocated_memory() / MEGABYTE
+        return {f"system/{name}": value for name, value in use.items()}

@@ -1,0 +1,53 @@
+"""Train, or continue the run that `run=` names."""
+
+import shlex
+from typing import Any
+
+from omegaconf import DictConfig
+
+from runner.config.validation import validated
+from runner.engine.world import Placement
+from runner.errors import Interrupted
+from runner.jobs.folders import chosen_folder, shown
+from runner.jobs.record import delivering
+from runner.jobs.training import TrainingJob
+from runner.store.folder import RunFolder
+from runner.terminal import log, show_table
+
+
+def run(config: DictConfig) -> None:
+    folder = chosen_folder(config)
+    job = TrainingJob(folder, config, validated(config))
+    with delivering(config) as courier:
+        try:
+            job.run(courier.follow) if courier else job.run()
+        except Interrupted:
+            if folder.is_run():
+                resume = f"python -m runner {shlex.quote(f'run={shown(folder.path)}')}"
+                log.warning(
+                    "Interrupted at step %d. To resume: %s", folder.result()["step"], resume
+                )
+            raise
+        if Placement.from_environment().is_main:
+            _show_summary(folder, job.values)
+
+
+def _show_summary(folder: RunFolder, values: dict[str, Any]) -> None:
+    result = folder.result()
+    rows: list[tuple[str, object]] = [("steps", result["step"])]
+    if best := result["best"]:
+        rows += [
+            ("best step", best["step"]),
+            (f"best {values['checkpoints']['monitor']}", best["score"]),
+        ]
+    prefixes = tuple(f"{name}/" for name in (*values["evaluator"], "test", "test_best"))
+    rows += [
+        (name, score) for name, score in result["metrics"].items() if name.startswith(prefixes)
+    ]
+    rows.append(("folder", shown(folder.path)))
+    if values["tracking"]["enabled"]:
+        own_store = (
+            f" {shlex.quote(f'run={shown(folder.path)}')}" if values["tracking"]["uri"] else ""
+        )
+        rows.append(("browse", f"python -m runner command=ui{own_store}"))
+    show_table(rows)

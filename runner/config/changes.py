@@ -1,0 +1,105 @@
+"""Telling whether a resume would still be the same experiment."""
+
+import os
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from omegaconf import DictConfig, OmegaConf
+
+from runner.config.keys import leaves, looks_like_path, plain
+from runner.config.public import holds_secret, public_config
+from runner.config.saved import MOMENTARY, load_config
+from runner.store.folder import RunFolder
+
+# What a resume may change, as it leaves the experiment what it is.
+FREE_KEYS = (
+    *("tracking.*", "batching.workers", "evaluator.*.sort", "scheduler.length"),
+    *(f"checkpoints.{name}" for name in ("every", "keep_last", "keep_best")),
+    *(f"trainer.max_{limit}" for limit in ("epochs", "steps", "time")),
+    *(f"trainer.{name}" for name in ("device", "processes", "strategy", "micro_batches")),
+    *(f"trainer.{name}" for name in ("nonfinite", "compile", "deterministic", "test_split")),
+)
+OBSERVER = re.compile(r"runner\.callbacks\.(?!EarlyStopping)\w+")
+SAMPLED_BLOCKS, BLOCK_BYTES = 64, 1 << 20
+
+
+def changes(folder: RunFolder, config: DictConfig, values: dict[str, Any]) -> Iterator[str]:
+    """Name each difference from the saved run that would change the experiment."""
+    saved = OmegaConf.create(load_config(folder))
+    before, now = (dict(leaves(public_config(each))) for each in (saved, config))
+    written = dict(leaves(plain(config, resolve=False)))
+    targets = {key: value for key, value in (before | now).items() if key.endswith("._target_")}
+    for key in sorted(before.keys() | now.keys()):
+        old, new = before.get(key), now.get(key)
+        if old == new or {repr(old), repr(new)} <= {"None", "{}", "[]"}:
+            continue
+        if not (
+            MOMENTARY.search(str(written.get(key))) or _is_free(key, old, new, targets, values)
+        ):
+            yield f"{key}: {'unset' if old is None else old} -> {'unset' if new is None else new}"
+    description, environment = folder.description(), environment_digests(config)
+    for key, digest in description.get("environment", {}).items():
+        if environment.get(key, digest) != digest and not _is_free(
+            key, None, None, targets, values
+        ):
+            yield f"{key}: its environment variable has another value"
+    files = data_files(values)
+    for key, digest in description.get("files", {}).items():
+        if files.get(key, digest) != digest:
+            yield f"the data: the file in {key} has other content"
+
+
+def _is_free(key: str, old: Any, new: Any, targets: dict[str, Any], values: dict[str, Any]) -> bool:
+    top, name, *_ = [*key.split("."), ""]
+    if any(fnmatchcase(key, pattern) for pattern in FREE_KEYS):
+        return True
+    if top == "callbacks":
+        return bool(OBSERVER.fullmatch(str(targets.get(f"callbacks.{name}._target_"))))
+    if top == "evaluator" and key.endswith(".batch_size") and name in values["evaluator"]:
+        return values["evaluator"][name]["batches"] is None  # Else it sets the window's size.
+    # A new place for the data; whether the data is the same is seen from its content.
+    resolved = dict(leaves(values)).get(key)
+    places = resolved if isinstance(resolved, list) else [resolved]
+    is_place = places and all(looks_like_path(key, p) and os.path.exists(p) for p in places)  # noqa: PTH110
+    return bool(is_place) and (old is None) == (new is None) and not _is_weights(key, old, new)
+
+
+def _is_weights(key: str, old: Any, new: Any) -> bool:
+    """A path outside the dataset has no fingerprint, so it must be the same file as before."""
+    if key.partition(".")[0] not in ("model", "task", "init") or old is None:
+        return False
+    return Path(str(old)).exists() and Path(str(old)).resolve() != Path(str(new)).resolve()
+
+
+def environment_digests(config: DictConfig) -> dict[str, str]:
+    """Digests of the settings that come from the environment, secrets aside."""
+    shown, resolved = dict(leaves(public_config(config))), dict(leaves(plain(config, resolve=True)))
+    return {
+        key: xxhash.xxh3_64_hexdigest(repr(resolved[key]).encode())
+        for key, value in shown.items()
+        if "${oc.env:" in str(value)
+        and key in resolved
+        and not holds_secret(key, resolved[key], value)
+    }
+
+
+def data_files(values: dict[str, Any]) -> dict[str, str]:
+    """Digests of the files that the dataset's settings name. Large ones are sampled."""
+    return {
+        key: _digest(Path(value))
+        for key, value in leaves(values.get("dataset"), "dataset")
+        if looks_like_path(key, value) and os.path.isfile(value)  # noqa: PTH113
+    }
+
+
+def _digest(path: Path) -> str:
+    size = path.stat().st_size
+    digest = xxhash.xxh3_64(str(size).encode())
+    with path.open("rb") as file:
+        for start in range(0, size, max(BLOCK_BYTES, size // SAMPLED_BLOCKS)):
+            digest.update(os.pread(file.fileno(), BLOCK_BYTES, start))
+    return digest.hexdigest()

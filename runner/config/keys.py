@@ -1,0 +1,60 @@
+"""Dotted keys over plain nested config, and what the top-level ones are for."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+PACKAGE = Path(__file__).parents[1]
+SHIPPED = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
+
+# Choosing one of these groups replaces its node. Choosing any other adds to the config.
+REPLACED_GROUPS = ("dataset", "model", "task", "optimizer", "scheduler")
+PATH_KEY = re.compile(r"(^|[._])(paths?|dirs?|directory|root|files?|filename|folder)$|^init$")
+
+
+def unsaved_keys() -> set[str]:
+    """The keys that say what to do with a run, and are no part of it."""
+    options = {path.stem for path in (SHIPPED / "options").glob("*.yaml")}
+    return {"command", "run", "checkpoint", "split", "input", "output", "watch"} | options
+
+
+def plain(config: DictConfig, resolve: bool) -> dict[str, Any]:
+    """The part of the config that describes the run, as dicts and lists."""
+    whole: Any = OmegaConf.to_container(config, resolve=resolve)
+    unsaved = unsaved_keys()
+    return {key: node for key, node in whole.items() if key not in unsaved}
+
+
+def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value with its dotted key. A list of plain values is one value."""
+    nested = isinstance(node, list) and any(isinstance(item, dict) for item in node)
+    if nested or (isinstance(node, dict) and node):
+        for key, child in children(node):
+            yield from leaves(child, f"{prefix}.{key}" if prefix else str(key))
+    else:
+        yield prefix, node
+
+
+def children(node: Any) -> list[tuple[Any, Any]]:
+    if isinstance(node, dict):
+        return list(node.items())
+    return list(enumerate(node)) if isinstance(node, list) else []
+
+
+def rewritten(node: Any, change: Any, key: str = "") -> Any:
+    """A copy in which each single value is `change(dotted key, value)`."""
+    if isinstance(node, dict):
+        return {k: rewritten(v, change, f"{key}.{k}" if key else str(k)) for k, v in node.items()}
+    if isinstance(node, list):
+        return [rewritten(item, change, key) for item in node]
+    return change(key, node)
+
+
+def looks_like_path(key: str, value: Any) -> bool:
+    """Whether a value may name a file. `split: train` does not, even beside a folder of that name."""
+    if not isinstance(value, str) or not 0 < len(value) < 1024 or key.endswith("_target_"):
+        return False
+    return "${" not in value and bool(PATH_KEY.search(key) or re.search(r"/|\w\.\w", value))

@@ -1,0 +1,105 @@
+"""From the graph to the arguments of `Trainer.fit`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from runner.batching.settings import Batching
+from runner.config.graph import Graph
+from runner.config.targets import locate, required
+from runner.engine.optimizers import Grouped, matching
+from runner.engine.schedules import Constant, TorchSchedule
+from runner.engine.settings import Checkpoints, Tracking
+from runner.errors import UserError
+
+TORCH_SCHEDULE_KEYS = ("every", "monitor")
+
+
+def check_targets(graph: Graph) -> None:
+    for key in ("dataset", "model", "task", "optimizer"):
+        if not graph.config.get(key):
+            raise UserError(f"The config has no {key}. Choose one with {key}=NAME.")
+    for key in graph.config:
+        graph.check(key, ignore=_schedule_keys(graph) if key == "scheduler" else ())
+
+
+def experiment_objects(graph: Graph) -> dict[str, Any]:
+    """Build the fields of `Experiment`."""
+    check_targets(graph)
+    objects = {key: graph[key] for key in ("dataset", "model", "task", "evaluator", "seed")}
+    _freeze(objects["model"], objects["task"], graph.config["optimizer"].get("freeze") or [])
+    return objects | {
+        "optimizer": _optimizer(graph),
+        "scheduler": _schedule(graph),
+        "batching": Batching(**graph["batching"]),
+        "checkpoints": Checkpoints(**graph["checkpoints"]),
+        "tracking": Tracking(**graph["tracking"]),
+        "callbacks": _BuiltOnUse(graph, "callbacks"),
+    }
+
+
+class _BuiltOnUse(Mapping[str, Any]):
+    """Callbacks may refer to the optimizer, which exists only once the model is on its device."""
+
+    def __init__(self, graph: Graph, key: str) -> None:
+        self._graph, self._key = graph, key
+
+    def __getitem__(self, name: str) -> Any:
+        return self._graph[f"{self._key}.{name}"]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._graph.config[self._key])
+
+    def __len__(self) -> int:
+        return len(self._graph.config[self._key])
+
+
+def _freeze(model: Any, task: Any, patterns: Any) -> None:
+    named = dict(model.named_parameters()) if isinstance(model, nn.Module) else {}
+    named |= dict(task.named_parameters("task")) if isinstance(task, nn.Module) else {}
+    for name in matching(named, patterns, "optimizer.freeze"):
+        named[name].requires_grad_(False)
+
+
+def _optimizer(graph: Graph) -> Grouped:
+    built: list[Optimizer] = []
+
+    def build(groups: Any) -> Optimizer:
+        built.append(graph.partial("optimizer")(groups))
+        return built[-1]
+
+    def first() -> Optimizer:
+        if not built:
+            raise UserError("Only callbacks and the scheduler can refer to ${ref:optimizer}.")
+        return built[0]
+
+    graph.providers["optimizer"] = first
+    return Grouped(build, graph.config["optimizer"].get("groups") or {})
+
+
+def _schedule_keys(graph: Graph) -> tuple[str, ...]:
+    """The keys that tell how to step a scheduler that is built on an optimizer, as torch's are."""
+    node = graph.config.get("scheduler") or {}
+    if "_target_" not in node:
+        return ()
+    target = locate("scheduler", node["_target_"])
+    is_torch = isinstance(target, type) and issubclass(target, LRScheduler)
+    return TORCH_SCHEDULE_KEYS if is_torch or required(target, {})[:1] == ["optimizer"] else ()
+
+
+def _schedule(graph: Graph) -> Any:
+    node = graph.config.get("scheduler")
+    if not node:
+        return Constant()
+    if not _schedule_keys(graph):
+        return graph["scheduler"]
+    if node.get("every") is None:
+        raise UserError(
+            f"{node['_target_']} must say how often it steps, since a guess would ruin training in "
+            "silence. Set scheduler.every to 1step or 1epoch."
+        )
+    build = graph.partial("scheduler", TORCH_SCHEDULE_KEYS)
+    return TorchSchedule(build, node["every"], node.get("monitor"))

@@ -1,0 +1,85 @@
+"""What can be checked in a composed config without importing torch."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.config.defaults import EVALUATOR, SETTINGS, TRAINER, evaluator_defaults
+from runner.config.keys import REPLACED_GROUPS, leaves, plain, unsaved_keys
+from runner.config.public import remember_secrets
+from runner.engine.settings import EvaluatorSettings
+from runner.errors import UserError, listed, suggest
+from runner.settings import BadValue, check_type
+
+KNOWN_KEYS = {*REPLACED_GROUPS, *SETTINGS, "evaluator", "callbacks", "seed", "init", "init_ignore"}
+
+
+def validated(config: DictConfig) -> dict[str, Any]:
+    """The resolved config as dicts and lists, with each evaluator's defaults filled in."""
+    try:
+        values = plain(config, resolve=True)
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"{error.full_key} cannot be resolved: {cause}") from error
+    if missing := [key for key, value in leaves(values) if value == "???"]:
+        raise UserError(f"{listed(missing)} needs a value. Add {missing[0]}=... to the command.")
+    remember_secrets(config, values)
+    _check_own_keys(config, values)
+    check_type("seed", values["seed"], int)
+    for key in ("evaluator", "callbacks"):
+        nodes = _mapping(key, values.get(key) or {})
+        values[key] = {name: node for name, node in nodes.items() if node is not None}
+    for name, node in values["evaluator"].items():
+        node = values["evaluator"][name] = evaluator_defaults() | _mapping(
+            f"evaluator.{name}", node
+        )
+        if node["_target_"] == EVALUATOR:
+            settings_from(f"evaluator.{name}", node, EvaluatorSettings)
+    for key, kind in SETTINGS.items():
+        if _mapping(key, values.get(key)).get("_target_", TRAINER) == TRAINER:
+            settings_from(key, values[key], kind)
+    return values
+
+
+def settings_from(key: str, node: Mapping[str, Any], kind: Any) -> Any:
+    """The node as an instance of its settings class. Values that wait for objects are left out."""
+    valid = [field.name for field in dataclasses.fields(kind)]
+    for name in node.keys() - {*valid, "_target_"}:
+        raise unknown_key(f"{key}.{name}", [f"{key}.{each}" for each in valid])
+    try:
+        return kind(**{k: v for k, v in node.items() if k in valid and "${ref:" not in str(v)})
+    except BadValue as error:
+        raise UserError(f"{key}.{error}") from None
+
+
+def unknown_key(key: str, valid: list[str]) -> UserError:
+    parent, dot, name = key.rpartition(".")
+    # By the last part alone, since a shared prefix makes any two keys look alike.
+    nearest = difflib.get_close_matches(name, [each.rpartition(".")[2] for each in valid], n=1)
+    hint = f"Did you mean {parent}{dot}{nearest[0]}?" if nearest else suggest("", valid)
+    return UserError(f"{key} is not a known key. {hint}".strip())
+
+
+def _mapping(key: str, node: Any) -> dict[str, Any]:
+    if not isinstance(node, dict):
+        raise UserError(f"{key} must be a mapping of settings, not {node!r}.")
+    return node
+
+
+def _check_own_keys(config: DictConfig, values: dict[str, Any]) -> None:
+    """Users may add top-level keys, but one that nothing refers to may be a slip."""
+    written = str(OmegaConf.to_container(config))
+    nested = {name: f"{key}.{name}" for key in SETTINGS for name in values.get(key) or ()}
+    for key in values.keys() - KNOWN_KEYS:
+        if f"${{{key}" in written or f"${{ref:{key}" in written:
+            continue
+        if key in ("experiment", "debug"):
+            raise UserError(f"The {key} file must begin with the line: # @package _global_")
+        if key in nested:
+            raise UserError(f"{key} has no effect at the top level. Did you mean {nested[key]}?")
+        if nearest := difflib.get_close_matches(str(key), KNOWN_KEYS | unsaved_keys(), 1, 0.8):
+            raise unknown_key(str(key), nearest)

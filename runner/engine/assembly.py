@@ -1,0 +1,130 @@
+"""Checking built objects and connecting them into a `Training`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from runner.batching.plan import steps_per_epoch
+from runner.batching.settings import Batching
+from runner.batching.sources import Sources
+from runner.engine.average import RunningAverage
+from runner.engine.evaluations import Evaluations
+from runner.engine.evaluator import Evaluator
+from runner.engine.keeper import Keeper
+from runner.engine.learner import Learner, Task
+from runner.engine.nonfinite import Guard
+from runner.engine.optimizers import AdamW, Grouped
+from runner.engine.schedules import Constant, Outlook
+from runner.engine.settings import Checkpoints, Tracking, TrainerSettings
+from runner.engine.step import Callback, Callbacks
+from runner.engine.training import Training
+from runner.engine.update import Setup, Update
+from runner.engine.world.world import World
+from runner.errors import UserError
+from runner.signals import StopRequest
+from runner.store.folder import RunFolder
+
+
+@dataclass(kw_only=True)
+class Experiment:
+    """The objects that the config's keys of the same names build to."""
+
+    model: nn.Module
+    task: Task
+    dataset: Mapping[str, Any]
+    optimizer: Any = AdamW  # An optimizer, or a function of the parameters that gives one.
+    scheduler: Any = field(default_factory=Constant)
+    batching: Batching = field(default_factory=Batching)
+    evaluator: Mapping[str, Evaluator] = field(default_factory=lambda: {"val": Evaluator()})
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    callbacks: Mapping[str, Callback] = field(default_factory=dict)
+    tracking: Tracking = field(default_factory=Tracking)
+    seed: int = 0
+    cache: Path | None = None  # A folder for what is measured on this very data.
+    initialise: Callable[[Learner], None] | None = (
+        None  # Sets the weights that training starts from.
+    )
+
+
+def assemble(
+    settings: TrainerSettings,
+    experiment: Experiment,
+    sources: Sources,
+    world: World,
+    folder: RunFolder,
+) -> Training:
+    """Try the evaluators and load the latest checkpoint. Nothing is recorded yet."""
+    stop, policy = StopRequest(), experiment.checkpoints
+    learner = ready_to_train(settings, experiment, sources, world)
+    evaluations = Evaluations(experiment.evaluator, settings.test_split, learner, sources, stop)
+    evaluations.try_each()
+    monitor = None
+    if policy.monitor is not None:
+        monitor = evaluations.monitor("checkpoints", policy.monitor, policy.mode)
+    if settings.average is not None:
+        decay = None if isinstance(settings.average, str) else settings.average
+        evaluations.average = RunningAverage(learner, decay)
+    guard = Guard(learner, skip=settings.nonfinite == "skip")
+    update = build_update(settings, experiment, learner, guard)
+    outlook = _outlook(settings, sources, evaluations)
+    if not hasattr(experiment.scheduler, "advance"):
+        raise UserError(
+            "A torch scheduler must say how often it steps. Give "
+            'runner.TorchSchedule(lambda optimizer: ..., every="1epoch"), or every="1step".'
+        )
+    experiment.scheduler.start(update.optimizer, outlook)
+    training = Training(
+        settings=settings,
+        learner=learner,
+        sources=sources,
+        update=update,
+        guard=guard,
+        schedule=experiment.scheduler,
+        outlook=outlook,
+        evaluations=evaluations,
+        callbacks=Callbacks(experiment.callbacks, world.is_main),
+        keeper=Keeper(folder, policy, monitor, learner),
+        record_every=experiment.tracking.period,
+        stop=stop,
+    )
+    training.callbacks.start(training)
+    training.keeper.open(training)
+    return training
+
+
+def ready_to_train(
+    settings: TrainerSettings, experiment: Experiment, sources: Sources, world: World
+) -> Learner:
+    learner = Learner(experiment.model, experiment.task, world, settings, experiment.seed)
+    if learner.whole_batch and settings.micro_batches > 1:
+        raise UserError(
+            "The task sets whole_batch, so its loss cannot be split. Set trainer.micro_batches=1."
+        )
+    learner.materialise(sources["train"])
+    if experiment.initialise:
+        experiment.initialise(learner)
+    if not learner.model.training:
+        learner.model.train()
+    learner.start_from_main()
+    return learner
+
+
+def build_update(
+    settings: TrainerSettings, experiment: Experiment, learner: Learner, guard: Guard
+) -> Any:
+    optimizer = experiment.optimizer
+    if not isinstance(optimizer, Optimizer | Grouped):
+        optimizer = Grouped(optimizer)
+    return (settings.update or Update)(Setup(learner, optimizer, guard, settings.clip_norm))
+
+
+def _outlook(settings: TrainerSettings, sources: Sources, evaluations: Evaluations) -> Outlook:
+    per_epoch = steps_per_epoch(sources["train"])
+    limits = [] if settings.max_steps is None else [settings.max_steps]
+    if per_epoch is not None and settings.max_epochs is not None:
+        limits.append(per_epoch * settings.max_epochs)
+    return Outlook(per_epoch, min(limits, default=None), evaluations.monitor)

@@ -1,0 +1,139 @@
+"""Scoring a split: all of it, or the next few batches."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from runner.batching.deal import Part, Share
+from runner.batching.plan import by_length, cut, window
+from runner.batching.seeding import preserved
+from runner.batching.source import Picks, Source
+from runner.engine.learner import Learner, Task
+from runner.engine.settings import EvaluatorSettings
+from runner.errors import Interrupted
+from runner.metrics.tally import Tally, flattened
+from runner.signals import StopRequest
+from runner.terminal import Bar
+
+TRIAL_BATCHES = 2
+
+
+@dataclass(kw_only=True)
+class Evaluator(EvaluatorSettings):
+    """With `batches: null`, a full pass that scores each example once.
+
+    With `batches: N`, the next N batches, wrapping round; with `fixed` too, always the same N.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._place = self._next_place = 0
+
+    @property
+    def comparable(self) -> bool:
+        """Whether every call scores the same examples."""
+        return self.batches is None or self.fixed
+
+    def __call__(self, learner: Learner, source: Source, stop: StopRequest | None = None) -> Tally:
+        """The metrics of all processes' batches, pooled, on every process."""
+        with preserved():
+            return self._score(learner, source, self.pools(learner, source), stop)
+
+    def trial(self, learner: Learner, source: Source, stop: StopRequest | None = None) -> Tally:
+        """Score two batches, to find faults and the metrics' names before training starts."""
+        size = self.size(learner, source)[0]
+        first = next(source.pools(0, False, size)).take(slice(TRIAL_BATCHES * size))
+        return self._score(learner, source, [cut(source, first, size, None)], stop)
+
+    def advance(self) -> None:
+        """Move on to the next window. Apart from scoring, so that an interrupted call repeats."""
+        self._place = 0 if self.fixed else self._next_place
+
+    def _score(
+        self,
+        learner: Learner,
+        source: Source,
+        pools: Iterable[list[Picks]],
+        stop: StopRequest | None,
+    ) -> Tally:
+        function, mine = getattr(learner.task, "evaluate", learner.task), Tally()
+        for _, results in self.run(learner, source, function, pools, stop):
+            for _, returned in results:
+                mine.add(flattened(returned))
+        pooled, reports = Tally(), learner.world.gather((mine.values, stop.number if stop else 0))
+        for values, signal_number in reports:
+            if signal_number:
+                raise Interrupted(signal_number)
+            pooled.add(values)
+        return pooled
+
+    def run(
+        self,
+        learner: Learner,
+        source: Source,
+        function: Task,
+        pools: Iterable[list[Picks]],
+        stop: StopRequest | None = None,
+    ) -> Iterator[tuple[Share, list[tuple[Part, Any]]]]:
+        """For each round, what `function` returned on this process's batch, if it had one."""
+        # Under FSDP, `evaluate` or `predict` may generate, which keeps in step only on one batch.
+        replicated = bool(learner.sharded) and function is not learner.task
+        few = isinstance(pools, list)  # A trial or a window, not worth starting workers for.
+        in_step = bool(learner.sharded) or source.lockstep
+        total, done = None if few else source.size, 0
+        with (
+            learner.evaluating(),
+            closing(learner.dealer.rounds(source, pools, replicated, not few)) as shares,
+            Bar(source.name) as bar,
+        ):
+            for share in shares:
+                signalled = stop.number if stop else 0
+                if learner.world.agree(signalled)[0] if in_step else signalled:
+                    return
+                results = []
+                for part in share.parts:
+                    learner.reseed("evaluation", int(part.indices[0]))
+                    results.append((part, learner.call(function, part)))
+                yield share, [(part, returned) for part, returned in results if part.counted]
+                done += len(share.indices)
+                if bar.due():
+                    bar.show(done / total if total else None, f"{done} examples")
+
+    def size(self, learner: Learner, source: Source) -> tuple[int, int | None]:
+        """One device's batch, in examples or else in padded tokens."""
+        batching = source.batching
+        if self.batch_size or learner.whole_batch:
+            return self.batch_size or batching.batch_size, None
+        pieces = learner.world.size * learner.compute.micro_batches
+        budget = batching.max_tokens and math.ceil(batching.max_tokens / pieces)
+        return math.ceil(batching.batch_size / pieces), budget
+
+    def in_batches(self, learner: Learner, source: Source, pool: Picks) -> list[Picks]:
+        if self.sort and source.ragged and not learner.whole_batch:
+            pool = by_length(source, pool)
+        return cut(source, pool, *self.size(learner, source))
+
+    def pools(self, learner: Learner, source: Source) -> Iterable[list[Picks]]:
+        """The batches to score. In a full pass, each list covers the next stretch of the data."""
+        if self.batches is None:
+            pools = source.pools(0, False, self.size(learner, source)[0])
+            return (self.in_batches(learner, source, pool) for pool in pools)
+        # The window is counted in whole steps' batches, so it is the same on any hardware. Where
+        # lengths differ it is drawn from a shuffled order, and only then sorted, to be fair.
+        size = self.batch_size or source.batching.batch_size
+        budget = None if self.batch_size or learner.whole_batch else source.batching.max_tokens
+        pools = source.pools(0, source.ragged or self.fixed, size)
+        batches = itertools.chain.from_iterable(cut(source, pool, size, budget) for pool in pools)
+        chosen, self._next_place = window(batches, self._place, self.batches)
+        if source.ragged and not learner.whole_batch:
+            chosen = [Picks.joined(chosen)]
+        return [[piece for picks in chosen for piece in self.in_batches(learner, source, picks)]]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"place": self._place}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._place = state["place"]

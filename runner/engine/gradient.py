@@ -1,0 +1,151 @@
+"""The gradient of a whole step's loss, however the step is cut into processes and micro-batches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.batching.deal import Part, Share
+from runner.engine.learner import Learner, Task
+from runner.engine.world.shards import is_sharded, laid_out_like, local
+from runner.errors import UserError, listed
+from runner.metrics.mean import Mean
+from runner.metrics.tally import Metric, Tally, flattened, is_loss
+
+Values = dict[str, Metric]
+NONE, SPARSE, DENSE = range(3)  # Forms of a gradient. Over the processes, the highest holds.
+
+
+class Gradient:
+    """Leaves in `.grad` the gradient of each term's total over its count in the whole step."""
+
+    def __init__(self, learner: Learner, task: Task, parameters: Sequence[Tensor]) -> None:
+        self.learner, self.task, self.parameters = learner, task, parameters
+        self._world = learner.world
+        self._has_terms: bool | None = None
+
+    def __call__(self, share: Share, scaler: Any = None) -> tuple[Values, Any]:
+        """Give this process's metrics, and the whole step's loss."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        if self._world.size > 1 or len(share.parts) > 1:
+            return self._in_pieces(share, scaler)
+        values = self._forward(share.parts[0])
+        terms = _terms(values)
+        loss = _divided(terms, {name: term.count for name, term in terms.items()})
+        _backward(loss, scaler)
+        return values, loss.detach()
+
+    def _in_pieces(self, share: Share, scaler: Any) -> tuple[Values, Any]:
+        values = self._forward(share.parts[0]) if share.parts else {}
+        if self._has_terms is None:
+            self._has_terms = self._world.from_main(lambda: "loss" not in values)
+        # One term's count need not be known yet: its gradient can be rescaled afterwards.
+        counts = self._counts(share, values) if self._has_terms else {"loss": len(share.indices)}
+        tally = Tally()
+        kind = torch.float64 if self._world.device.type == "cpu" else torch.float32
+        sums = torch.zeros(2, dtype=kind, device=self._world.device)
+        for number, part in enumerate(share.parts):
+            values = self._forward(part) if number else values
+            terms = _terms(values)
+            if ("loss" in terms) == self._has_terms:
+                raise UserError(
+                    "The task's loss must be a Mean in every step, or a mapping in all."
+                )
+            loss = _divided(terms, counts)
+            # FSDP averages the processes' gradients, where they are to be summed.
+            weight = part.counted * (self._world.size if self.learner.sharded else 1)
+            _backward(loss * weight, scaler)
+            if part.counted:
+                tally.add(values)
+                sums[0] += loss.detach()
+                sums[1] += 0 if self._has_terms else terms["loss"].count
+        self._exchange(sums)
+        if not self._has_terms:
+            gradients = [local(p.grad) for p in self.parameters if p.grad is not None]
+            scale = counts["loss"] / _or_one(sums[1])
+            for gradient in [*gradients, sums[0]]:
+                gradient.mul_(scale)
+        return tally.values, sums[0]
+
+    def _forward(self, part: Part) -> Values:
+        return flattened(self.learner.call(self.task, part))
+
+    def _counts(self, share: Share, first: Values) -> dict[str, Any]:
+        """Each term's count in the whole step. Later micro-batches are run ahead just to count."""
+        returned = [first]
+        if len(share.parts) > 1:
+            with self.learner.undisturbed(), torch.no_grad():
+                returned += [self._forward(part) for part in share.parts[1:]]
+        mine = [
+            (name, float(term.count))
+            for part, values in zip(share.parts, returned, strict=False)
+            for name, term in _terms(values).items()
+            if part.counted
+        ]
+        counts: dict[str, Any] = {}
+        for name, count in (pair for pairs in self._world.gather(mine) for pair in pairs):
+            counts[name] = counts.get(name, 0) + count
+        return counts
+
+    def _exchange(self, sums: Tensor) -> None:
+        """Sum the gradients once. One that no process has stays None, as it would on one process."""
+        if self._world.size == 1:
+            return
+        if self.learner.sharded:
+            self.learner.sharded.drop_unused_gradients()
+            self._rescale_replicated()
+        replicated = [p for p in self.parameters if p.requires_grad and not is_sharded(p)]
+        forms = self._world.agree(0, *(_form(parameter.grad) for parameter in replicated))[1:]
+        used = [(p, form) for p, form in zip(replicated, forms, strict=True) if form]
+        for parameter, _ in used:
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = laid_out_like(gradient.to_dense(), parameter)
+        self._world.sum_([sums, *(parameter.grad for parameter, _ in used)])  # type: ignore[list-item]
+        for parameter, form in used:
+            if form == SPARSE:
+                parameter.grad = parameter.grad.to_sparse(1)  # type: ignore[union-attr]
+
+    def _rescale_replicated(self) -> None:
+        for parameter in self.parameters:
+            if parameter.grad is not None and not is_sharded(parameter):
+                parameter.grad /= self._world.size
+
+
+def _form(gradient: Tensor | None) -> int:
+    return NONE if gradient is None else SPARSE if gradient.is_sparse else DENSE
+
+
+def _terms(values: Values) -> dict[str, Mean]:
+    terms: dict[str, Any] = {name: value for name, value in values.items() if is_loss(name)}
+    if not terms:
+        raise UserError(
+            f"The task returned no loss, only {listed(values) or 'nothing'}. "
+            'Write: return {"loss": runner.Mean(total, count)}'
+        )
+    for name, term in terms.items():
+        if not isinstance(term, Mean):
+            raise UserError(f"The task's {name} is a {type(term).__name__}, not a runner.Mean.")
+    return terms
+
+
+def _divided(terms: dict[str, Mean], counts: dict[str, Any]) -> Tensor:
+    first, *rest = (term.total / _or_one(counts.get(name, 0)) for name, term in terms.items())
+    loss = sum(rest, first)
+    if not getattr(loss, "requires_grad", False) and any(t.count for t in terms.values()):
+        raise UserError(
+            "The task's loss has no gradient. Compute it from the model's outputs without "
+            ".item(), .detach() or no_grad, and leave some parameter unfrozen."
+        )
+    return torch.as_tensor(loss)
+
+
+def _or_one(count: Any) -> Any:
+    """A step with nothing to count has a zero gradient, not NaN."""
+    return count + (count == 0)
+
+
+def _backward(loss: Tensor, scaler: Any) -> None:
+    if loss.requires_grad:
+        (loss if scaler is None else scaler.scale(loss)).backward()

@@ -1,0 +1,116 @@
+"""Keeping a run: its journal, its ranking, and the checkpoints that it resumes from."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from runner.engine.duration import Progress
+from runner.engine.learner import Learner
+from runner.engine.nonfinite import NonFinite, total_norm
+from runner.engine.settings import Checkpoints
+from runner.metrics.direction import Monitor
+from runner.metrics.tally import Score
+from runner.store.checkpoint import Checkpoint, Content, Weights
+from runner.store.folder import RunFolder
+from runner.store.shelf import Ranking, Shelf
+from runner.store.state import check_saveable, snapshot
+
+if TYPE_CHECKING:
+    from runner.engine.training import Training
+
+
+class Keeper:
+    """All processes call it together. Only the main one touches the folder."""
+
+    def __init__(
+        self, folder: RunFolder, policy: Checkpoints, monitor: Monitor | None, learner: Learner
+    ) -> None:
+        self.folder, self.policy, self.monitor, self._learner = folder, policy, monitor, learner
+        self._world = learner.world
+        self.ranking: Ranking = []
+        self.saved_step: int | None = None
+        self._saved_seconds = 0.0
+        self._shelf = Shelf(folder, policy.keep_last) if self._world.is_main else None
+        self._as_built = learner.carried()
+
+    def open(self, training: "Training") -> None:
+        """Continue from the latest whole checkpoint, if there is one."""
+        saved = self._world.from_main(self._latest)
+        if saved:
+            weights, state, self.ranking = saved
+            self._learner.load_weights(weights)
+            for name, parameter in self._learner.named_parameters().items():
+                parameter.requires_grad_(name not in state["frozen"])
+            training.load_state_dict(state["training"])
+            own = state["processes"][self._world.rank if self._same_world(state) else 0]
+            self._as_built.apply(own["carried"], self._world.to_device)
+            training.callbacks.load_state_dict(own["callbacks"])
+            self.saved_step, self._saved_seconds = training.progress.step, training.progress.seconds
+        owners = {name: part.state_dict() for name, part in training.parts().items()}
+        owners |= {f"callbacks.{n}": state for n, state in training.callbacks.state_dict().items()}
+        for owner, state in owners.items():
+            check_saveable(state, owner)
+        if self._world.is_main:
+            self.folder.journal.skip_recorded(training.progress.step)
+
+    def _same_world(self, state: dict[str, Any]) -> bool:
+        return len(state["processes"]) == self._world.size
+
+    def _latest(self) -> tuple[Weights, dict[str, Any], Ranking] | None:
+        assert self._shelf
+        checkpoint, ranking = self._shelf.open(self.policy.keep_best)
+        return (checkpoint.weights(), checkpoint.state(), ranking) if checkpoint else None
+
+    def carries_only_buffers(self) -> bool:
+        return self._as_built.changed_only_buffers()
+
+    def record(self, step: int, scores: Mapping[str, Score]) -> None:
+        if scores and self._shelf:
+            self._shelf.check()
+            self.folder.journal.record(step, scores)
+
+    def due(self, progress: Progress) -> bool:
+        period = self.policy.period
+        if period is None or period.unit != "second":
+            return period is not None and period.due(progress)
+        return progress.seconds - self._saved_seconds >= period.amount
+
+    def save(self, training: "Training", scores: Mapping[str, Score]) -> None:
+        """Rank the step by its scores, copy the state, and leave the writing to the shelf."""
+        step, learner = training.progress.step, self._learner
+        training.guard.settle()
+        trained = [p for p in learner.modules.parameters() if p.requires_grad]
+        if not math.isfinite(total_norm(trained, self._world)):
+            raise NonFinite(f"The weights overflowed by step {step}. Lower optimizer.lr.")
+        if self._shelf:
+            self._shelf.wait()  # So that at most one copy is in memory.
+        own = {"carried": self._as_built.changes(), "callbacks": training.callbacks.state_dict()}
+        state = {
+            "training": learner.collect(training.state_dict()),
+            "processes": self._world.gather(snapshot(own)),
+            "frozen": {n for n, p in learner.named_parameters().items() if not p.requires_grad},
+        }
+        with training.evaluations.scored_weights():
+            weights = learner.weights()
+        self._rank(step, scores)
+        self.saved_step, self._saved_seconds = step, training.progress.seconds
+        if self._shelf:
+            self._shelf.save(step, Content(weights, state, learner.frozen()), self.ranking)
+
+    def _rank(self, step: int, scores: Mapping[str, Any]) -> None:
+        if self.monitor is None or not math.isfinite(scores.get(self.monitor.name, math.nan)):
+            return
+        score, prefix = scores[self.monitor.name], self.monitor.name.partition("/")[0] + "/"
+        metrics = {k: v for k, v in scores.items() if k.startswith(prefix) and type(v) is float}
+        entries = [*self.ranking, {"step": step, "score": score, "metrics": metrics}]
+        sign = 1 if self.monitor.mode == "min" else -1
+        entries.sort(key=lambda entry: (sign * entry["score"], entry["step"]))
+        self.ranking = entries[: self.policy.keep_best]
+
+    def wait(self) -> None:
+        if self._shelf:
+            self._shelf.wait()
+
+    def weights_at(self, step: int) -> Weights:
+        self.wait()
+        return self._world.from_main(lambda: Checkpoint.at(self.folder, step, False).weights())

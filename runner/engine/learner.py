@@ -1,0 +1,234 @@
+"""The user's model and task, placed on the world's devices."""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.batching.deal import Dealer, Part
+from runner.batching.seeding import derive, preserved, seed_all
+from runner.batching.source import Source
+from runner.engine.carried import Carried
+from runner.engine.settings import Compute
+from runner.engine.world.collectives import batch_is_shared, synchronise_batch_norm, task_is_whole
+from runner.engine.world.shards import is_sharded, laid_out_like, local, whole
+from runner.engine.world.world import World
+from runner.errors import UserError, listed
+from runner.store.checkpoint import Weights
+from runner.store.state import map_tensors, snapshot
+
+Task = Callable[[Any, Any], Any]
+AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+COPY_WEIGHTS_UP_TO_BYTES = 1 << 28
+
+
+class Learner:
+    def __init__(self, model: Any, task: Task, world: World, compute: Compute, seed: int) -> None:
+        if not isinstance(model, nn.Module):
+            raise UserError(f"`model` built to a {type(model).__name__}, not to an nn.Module.")
+        if not callable(task):
+            raise UserError(f"`task` built to a {type(task).__name__}, which cannot be called.")
+        self.model, self.task, self.world, self.compute, self.seed = (
+            model,
+            task,
+            world,
+            compute,
+            seed,
+        )
+        self.whole_batch = bool(getattr(task, "whole_batch", False))
+        self.modules = nn.ModuleDict({"model": model})
+        if isinstance(task, nn.Module):
+            self.modules["task"] = task
+        elif held := _modules_held_by(task, model):
+            self.modules["task"] = held
+        self._reads_step = type(getattr(task, "step", None)) is int
+        self._autocast = AUTOCAST.get(compute.precision)
+        self.sharded: Any = None
+        if compute.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+        if compute.sync_batch_norm:
+            synchronise_batch_norm(model)
+        if compute.strategy == "fsdp" and world.size > 1:
+            from runner.engine.world.sharding import Sharded
+
+            self.sharded = Sharded(dict(self.modules.items()), world)
+        else:
+            self.modules.to(world.device)
+        if compute.compile:
+            model.compile()  # In place, so the model keeps its keys and its methods.
+        self.dealer = Dealer(
+            world.rank, world.size, bool(self.sharded), world.device.type == "cuda"
+        )
+
+    def call(self, function: Task, part: Part) -> Any:
+        """Run a task's function on the model and one batch."""
+        batch = self.world.to_device(part.batch)
+        shared, declared = batch_is_shared.set(not part.alone), task_is_whole.set(self.whole_batch)
+        try:
+            if self.sharded:
+                return self.sharded(lambda: self._in_precision(function, batch))[0]
+            return self._in_precision(function, batch)
+        finally:
+            batch_is_shared.reset(shared)
+            task_is_whole.reset(declared)
+
+    def _in_precision(self, function: Task, batch: Any) -> Any:
+        if self._autocast is None:
+            return function(self.model, batch)
+        with torch.autocast(self.world.device.type, self._autocast):
+            return function(self.model, batch)
+
+    def reseed(self, *position: int | str) -> None:
+        seed = derive(self.seed, *position)
+        seed_all(seed)
+        self.world.seed_device(seed)
+
+    def tell_step(self, step: int) -> None:
+        if self._reads_step:
+            self.task.step = step  # type: ignore[attr-defined]
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """The model's under their own names, and the task's as `task.<name>`."""
+        return {name.removeprefix("model."): p for name, p in self.modules.named_parameters()}
+
+    def carried(self) -> Carried:
+        owner = getattr(self.task, "__self__", self.task)
+        plain = [] if isinstance(owner, nn.Module | type) else [owner]
+        return Carried([*self.modules.modules(), *plain])
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Undo whatever the block does to modes, buffers, attributes and random streams."""
+        carried = self.carried()
+        try:
+            with preserved(), self.world.device_generator_preserved():
+                yield
+        finally:
+            carried.restore()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode, with the same buffers on every process, and no trace afterwards."""
+        with ExitStack() as stack:
+            stack.enter_context(self.undisturbed())
+            stack.enter_context(torch.no_grad())
+            exposed = self._weights_that_a_forward_may_change()
+            stack.enter_context(keeping(exposed))
+            stack.callback(_return_to, self._modes())
+            self.modules.eval()
+            self.world.copy_from_main_(_dense(self.modules.buffers()))
+            yield
+
+    def _weights_that_a_forward_may_change(self) -> list[Tensor]:
+        """All of them while a copy is cheap; else those of the layers known to do so."""
+        weights = [local(p) for p in self.modules.parameters()]
+        if sum(weight.nbytes for weight in weights) <= COPY_WEIGHTS_UP_TO_BYTES:
+            return weights
+        suspects = [m for m in self.modules.modules() if getattr(m, "max_norm", 0) or _own_train(m)]
+        return [local(p) for module in suspects for p in module.parameters(recurse=False)]
+
+    def materialise(self, source: Source) -> None:
+        """Give lazy layers their shapes, by running one batch."""
+        if any(map(nn.parameter.is_lazy, self.modules.parameters())):
+            picks, modes = next(source.probes()), self._modes()
+            batch = source.batch(picks, 0)
+            self.reseed("lazy layers")
+            self.modules.eval()
+            with torch.no_grad():
+                self.call(self.task, Part(batch, picks.indices))
+            _return_to(modes)
+
+    def _modes(self) -> dict[nn.Module, bool]:
+        return {module: module.training for module in self.modules.modules()}
+
+    def start_from_main(self) -> None:
+        """Give every process the main one's weights, in case a builder drew unseeded numbers."""
+        replicated = [p for p in self.modules.parameters() if not is_sharded(p)]
+        self.world.copy_from_main_([*replicated, *_dense(self.modules.buffers())])
+
+    def weights(self) -> Weights:
+        """A copy of the state dicts on the host. All processes must ask together."""
+        return self.collect({name: module.state_dict() for name, module in self.modules.items()})  # type: ignore[no-any-return]
+
+    def collect(self, state: Any) -> Any:
+        """A whole copy of some state on the main process's host, and None on the others."""
+        if self.sharded:
+            # One tensor at a time, since the whole may not fit the device.
+            place = "cpu" if self.world.is_main else "meta"
+            state = map_tensors(lambda tensor: whole(tensor).to(place), state)
+        return snapshot(state) if self.world.is_main else None
+
+    def load_weights(self, weights: Weights, ignore: Collection[str] = ()) -> None:
+        """Load state dicts, leaving out the keys in `ignore`."""
+        for owner in self.modules.keys() & weights.keys():
+            module = self.modules[owner]
+            current = module.state_dict()
+            given = {key: value for key, value in weights[owner].items() if key not in ignore}
+            _check_fit(owner, {k: v for k, v in current.items() if k not in ignore}, given)
+            for key, value in given.items():
+                if is_sharded(current.get(key)):
+                    given[key] = laid_out_like(value, current[key])
+            module.load_state_dict(given, strict=not ignore)
+
+    def frozen(self) -> set[str]:
+        return {
+            f"{owner}/{name}"
+            for owner, module in self.modules.items()
+            for name, parameter in module.named_parameters(remove_duplicate=False)
+            if not parameter.requires_grad
+        }
+
+
+@contextmanager
+def keeping(tensors: list[Tensor], device: str | None = None) -> Iterator[None]:
+    """Put the tensors' values back after the block."""
+    copies = [tensor.to(device or tensor.device, copy=True) for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, copy in zip(tensors, copies, strict=True):
+            tensor.data.copy_(copy)
+
+
+def _modules_held_by(task: Any, model: nn.Module) -> nn.ModuleDict:
+    """Such as a weighted loss, in a task that is not a module itself."""
+    fields = getattr(task, "__dict__", {}).items()
+    held = nn.ModuleDict()
+    held._modules.update({k: v for k, v in fields if isinstance(v, nn.Module) and v is not model})
+    return held
+
+
+def _own_train(module: nn.Module) -> bool:
+    return type(module).train is not nn.Module.train
+
+
+def _return_to(modes: dict[nn.Module, bool]) -> None:
+    """Through `train`, top down, since a module may override it to undo what `eval` did."""
+    for module, training in modes.items():
+        if module.training != training:
+            module.train(training)
+
+
+def _dense(buffers: Iterator[Tensor]) -> list[Tensor]:
+    return [
+        buffer for buffer in buffers if buffer.layout == torch.strided and buffer.is_contiguous()
+    ]
+
+
+def _check_fit(owner: str, current: dict[str, Any], given: dict[str, Any]) -> None:
+    sized = (k for k in current.keys() & given.keys() if not nn.parameter.is_lazy(current[k]))
+    problems = {
+        "missing": sorted(current.keys() - given.keys()),
+        "not in the " + owner: sorted(given.keys() - current.keys()),
+        "of another shape": sorted(
+            f"{key} {list(given[key].shape)} for {list(current[key].shape)}"
+            for key in sized
+            if isinstance(current[key], Tensor) and current[key].shape != given[key].shape
+        ),
+    }
+    if found := [f"{kind}: {listed(keys, 4)}" for kind, keys in problems.items() if keys]:
+        raise UserError(f"The weights do not fit the {owner}; {'; '.join(found)}.")

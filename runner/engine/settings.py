@@ -1,0 +1,90 @@
+"""The engine's settings and their defaults. docs/config.md explains each."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from runner.engine.duration import Duration
+from runner.settings import BadValue, Settings
+
+
+@dataclass(kw_only=True)
+class Compute(Settings):
+    """Where and how the model runs."""
+
+    device: str = "auto"
+    processes: int = 1
+    strategy: Literal["replicate", "fsdp"] = "replicate"
+    micro_batches: int = 1
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    compile: bool = False
+    deterministic: bool = False
+    sync_batch_norm: bool = False
+
+    positive = ("processes", "micro_batches")
+
+
+@dataclass(kw_only=True)
+class TrainerSettings(Compute):
+    max_epochs: int | None = 20
+    max_steps: int | None = None
+    max_time: str | None = None
+    clip_norm: float | None = None
+    nonfinite: Literal["stop", "skip"] = "stop"
+    average: float | str | None = None
+    test_split: str | None = "test"
+    update: Any = None
+
+    positive = (*Compute.positive, "clip_norm")
+    not_negative = ("max_epochs", "max_steps")
+
+    def __post_init__(self) -> None:
+        if self.max_time is not None and Duration.parse("max_time", self.max_time).unit != "second":
+            raise BadValue("max_time", self.max_time, "must be a time, such as 10min or 4h.")
+        super().__post_init__()
+        is_decay = isinstance(self.average, float) and 0 < self.average < 1
+        if not (is_decay or self.average in (None, "uniform")):
+            raise BadValue("average", self.average, "must be a decay between 0 and 1, or uniform.")
+
+
+@dataclass(kw_only=True)
+class EvaluatorSettings(Settings):
+    split: str = "val"
+    every: str = "1epoch"
+    batch_size: int | None = None
+    batches: int | None = None
+    fixed: bool = False
+    sort: bool = True
+
+    positive = ("batch_size", "batches")
+
+    def __post_init__(self) -> None:
+        self.period = Duration.parse("every", self.every)
+        super().__post_init__()
+
+
+@dataclass(kw_only=True)
+class Checkpoints(Settings):
+    monitor: str | None = "val/loss"
+    mode: Literal["min", "max"] | None = None
+    keep_best: int = 3
+    keep_last: int = 1
+    every: str | None = "5min"
+
+    positive = ("keep_last",)
+    not_negative = ("keep_best",)
+
+    def __post_init__(self) -> None:
+        self.period = None if self.every is None else Duration.parse("every", self.every)
+        super().__post_init__()
+
+
+@dataclass(kw_only=True)
+class Tracking(Settings):
+    enabled: bool = True
+    uri: str | None = None
+    experiment: str | int | None = None
+    every: str = "50steps"
+
+    def __post_init__(self) -> None:
+        self.period = Duration.parse("every", self.every)
+        super().__post_init__()

@@ -1,0 +1,151 @@
+"""The trainer: sees a run from its start, or its last checkpoint, to its end."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.batching.fingerprint import fingerprint, matches
+from runner.batching.seeding import preserved
+from runner.batching.sources import Sources
+from runner.engine.assembly import Experiment, assemble
+from runner.engine.learner import Learner, keeping
+from runner.engine.nonfinite import NonFinite
+from runner.engine.settings import TrainerSettings
+from runner.engine.training import Training
+from runner.engine.world.shards import local
+from runner.engine.world.world import World
+from runner.errors import ExperimentChanged, Interrupted
+from runner.signals import handling
+from runner.store.checkpoint import Checkpoint, Weights
+from runner.store.folder import RunFolder
+from runner.terminal import log, show_messages
+
+
+@dataclass(kw_only=True)
+class Trainer(TrainerSettings):
+    def fit(
+        self,
+        *,
+        run: str | Path | RunFolder,
+        world: World | None = None,
+        ready: Callable[[], None] = lambda: None,
+        **objects: Any,
+    ) -> dict[str, Any]:
+        """Train in the folder `run`, or continue what is there, and give its `result.json`.
+
+        `objects` are the fields of `Experiment`. The model is left with its last weights. `ready`
+        is called on the main process once all checks have passed, before anything is recorded.
+        """
+        show_messages()
+        experiment, world = Experiment(**objects), world or World(self.device)
+        folder = run if isinstance(run, RunFolder) else RunFolder(run)
+        limits = [self.max_epochs, self.max_steps, self.max_time]
+        with ExitStack() as stack:
+            stack.enter_context(preserved())
+            if world.is_main:
+                stack.enter_context(folder.hold())
+                folder.describe()
+            sources = Sources(
+                experiment.dataset,
+                experiment.batching,
+                experiment.seed,
+                world.gather,
+                experiment.cache,
+            )
+            splits = {"train", self.test_split, *(e.split for e in experiment.evaluator.values())}
+            data = _same_data(
+                folder, sources, sorted(s for s in splits if s and s in sources), world
+            )
+            if world.from_main(lambda: _finished_at(folder, limits)):
+                log.info("This run has already finished. Raise a limit to extend it.")
+                last = world.from_main(lambda: _last_weights(folder))
+                Learner(experiment.model, experiment.task, world, self, 0).load_weights(last)
+            else:
+                training = assemble(self, experiment, sources, world, folder)
+                if world.is_main:
+                    ready()
+                    folder.describe(data=data, limits=limits)
+                _see_through(training)
+            return world.from_main(folder.result)
+
+
+def _finished_at(folder: RunFolder, limits: list[Any]) -> bool:
+    return folder.description().get("limits") == limits and folder.result()["status"] == "finished"
+
+
+def _last_weights(folder: RunFolder) -> Weights:
+    return Checkpoint(folder.path / folder.result()["last"]["path"], with_state=False).weights()
+
+
+def _same_data(
+    folder: RunFolder, sources: Sources, splits: Iterable[str], world: World
+) -> dict[str, Any]:
+    """Refuse data other than the run began with, and give the fingerprints to keep."""
+    saved = world.from_main(lambda: {} if folder.is_blank() else folder.description()["data"])
+    for name in splits:
+        if name not in saved:
+            saved[name] = fingerprint(sources[name])
+        elif not matches(sources[name], saved[name]):
+            then, now = saved[name]["size"], sources[name].size
+            how = "holds other examples" if then == now else f"has {now} examples, not {then}"
+            raise ExperimentChanged(folder.path, [f"the data: the {name} split {how}"])
+    return saved  # type: ignore[no-any-return]
+
+
+def _see_through(training: Training) -> None:
+    """Train to the end, score the test split, and record how it ended."""
+    keeper, is_main = training.keeper, training.learner.world.is_main
+    if is_main:
+        keeper.folder.begin(training.progress.step)
+    if training.progress.step:
+        log.info("Continuing from step %d.", training.progress.step)
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(handling(training.stop))
+            training.callbacks.enter(stack)
+            stack.push(lambda kind, error, trace: error and _rescue(training, error))
+            for _ in training.steps():
+                pass
+            _test(training)
+            keeper.wait()
+    except BaseException as error:
+        if is_main:
+            with suppress(OSError):  # A full disk must not hide the error that it caused.
+                keeper.folder.end_with(error, training.progress.step)
+        raise
+    if is_main:
+        keeper.folder.end("finished", training.progress.step)
+
+
+def _test(training: Training) -> None:
+    """Score the best checkpoint, or else the last weights, on the test split."""
+    learner, keeper, evaluations = training.learner, training.keeper, training.evaluations
+    if evaluations.tester is None:
+        return
+    step = training.progress.step
+    best = keeper.ranking[0]["step"] if keeper.ranking else step
+    with ExitStack() as stack:
+        if best == step:
+            stack.enter_context(evaluations.scored_weights())
+        else:
+            stack.enter_context(learner.undisturbed())
+            stack.enter_context(keeping([local(p) for p in learner.modules.parameters()], "cpu"))
+            learner.load_weights(keeper.weights_at(best))
+            learner.tell_step(best)
+        keeper.record(step, evaluations.test())
+
+
+def _rescue(training: Training, error: BaseException) -> None:
+    """Save the last consistent state, if all processes are known to have stopped at it."""
+    keeper, step = training.keeper, training.progress.step
+    together = training.learner.world.size == 1 or isinstance(error, Interrupted | NonFinite)
+    try:
+        if together and training.consistent and step and keeper.saved_step != step:
+            keeper.record(step, training.open_step or {})
+            keeper.save(training, {})
+        keeper.wait()
+    except Exception as failure:
+        if str(failure) != str(error):
+            log.warning("The latest state could not be saved. %s", failure)

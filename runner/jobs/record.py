@@ -1,0 +1,58 @@
+"""A job's record: its hold on the folder, its description, its log and its delivery to MLflow."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from omegaconf import DictConfig
+
+from runner.config.public import provenance
+from runner.engine.world import Placement
+from runner.errors import Failure, UserError, report
+from runner.jobs.folders import experiment_name
+from runner.store.folder import RunFolder
+from runner.store.secrets import masked
+from runner.terminal import logging_to
+from runner.tracking.address import resolve_uri
+from runner.tracking.courier import Courier
+
+
+@contextmanager
+def delivering(config: DictConfig) -> Iterator[Courier | None]:
+    """A courier, on the main process of a job that is tracked. Leaving waits for the delivery."""
+    wanted = config.tracking.enabled and Placement.from_environment().is_main
+    courier = Courier(config.tracking.uri) if wanted else None
+    try:
+        yield courier
+    finally:
+        if courier:
+            courier.finish()
+
+
+def description_of(folder: RunFolder, config: DictConfig, kind: str) -> dict[str, Any]:
+    """The fields of `run.json` that come from the command."""
+    uri = masked(resolve_uri(config.tracking.uri)) if config.tracking.enabled else None
+    named = {"kind": kind, "experiment": experiment_name(config), "tracking": uri}
+    known = folder.description() if folder.is_run() else {}
+    return named | {"name": known.get("name", folder.path.name)} | provenance(config)
+
+
+@contextmanager
+def recorded(folder: RunFolder, keep_refusal: bool = True) -> Iterator[None]:
+    """Log to a folder that this job holds, and see that an error leaves a true status there.
+
+    Without `keep_refusal`, a `UserError` before any work began is not recorded as a failed run.
+    """
+    with logging_to(folder.log_path) as handler:
+        try:
+            yield
+        except BaseException as error:
+            with suppress(OSError):  # A full disk must not hide the error that it caused.
+                if isinstance(error, Exception):
+                    handler.stream.write(masked(report(error)) + "\n")
+                # A resume that was refused, or never began, leaves the run's own status alone.
+                refused = isinstance(error, UserError) and not isinstance(error, Failure)
+                unrecorded = refused and not (keep_refusal or folder.journal.path.exists())
+                if not (folder.result_path.exists() or unrecorded):
+                    folder.end_with(error)
+            raise

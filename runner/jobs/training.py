@@ -1,0 +1,117 @@
+"""One training job, from a composed config to a finished folder."""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+from omegaconf import DictConfig
+
+from runner.config.changes import changes, data_files, environment_digests
+from runner.config.saved import save_config
+from runner.engine.world import Placement
+from runner.errors import ExperimentChanged, UserError
+from runner.jobs.folders import OUTPUTS, shown
+from runner.jobs.processes import on_every_process
+from runner.jobs.record import description_of, recorded
+from runner.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from runner.engine.world import World
+
+
+class TrainingJob:
+    """`values` is the checked config. `labels` go into the run's description, as `parent` does."""
+
+    def __init__(
+        self, folder: RunFolder, config: DictConfig, values: dict[str, Any], **labels: Any
+    ) -> None:
+        self.folder, self.config, self.values, self.labels = folder, config, values, labels
+        self.callbacks: dict[str, Any] = {}  # Run after the config's own, and no part of it.
+        self._files = data_files(values)
+
+    def run(self, opened: Callable[[RunFolder], None] = lambda folder: None) -> None:
+        """`opened` is called once the folder is this job's, as to have a courier follow it."""
+        with self._opening(opened) if Placement.from_environment().is_main else nullcontext():
+            on_every_process(self.values, self._train)
+
+    @contextmanager
+    def _opening(self, opened: Callable[[RunFolder], None]) -> Iterator[None]:
+        folder = self.folder
+        is_new, had_folder = not folder.is_run(), folder.path.exists()
+        with folder.hold():
+            if folder.is_run() and folder.description().get("kind", "train") != "train":
+                kind = folder.description()["kind"]
+                raise UserError(f"{shown(folder.path)} holds a {kind}, not a training run.")
+            has_config = folder.config_path.exists()
+            found = list(changes(folder, self.config, self.values)) if has_config else []
+            if folder.is_blank():
+                if found:
+                    folder.clear()
+                folder.result_path.unlink(missing_ok=True)
+                self._describe()
+            elif found:
+                raise ExperimentChanged(shown(folder.path), found)
+            opened(folder)
+            try:
+                with recorded(folder, keep_refusal=not is_new or bool(self.labels)):
+                    yield
+            except UserError:
+                if is_new and not folder.journal.path.exists():
+                    self._discard(had_folder)
+                raise
+
+    def _discard(self, had_folder: bool) -> None:
+        """A mistake in the config leaves nothing behind."""
+        self.folder.clear()
+        self.folder.lock_path.unlink(missing_ok=True)
+        with suppress(OSError):
+            if not had_folder:
+                self.folder.path.rmdir()
+
+    def _describe(self) -> None:
+        known = self.folder.description() if self.folder.is_run() else {}
+        self.folder.describe(
+            **description_of(self.folder, self.config, "train") | self.labels,
+            environment=environment_digests(self.config),
+            files=known.get("files", {}) | self._files,
+        )
+        save_config(self.folder, self.config)
+
+    def _train(self, world: "World") -> None:
+        from runner.config.fitted import Fitted
+        from runner.config.graph import Graph
+        from runner.config.objects import experiment_objects
+        from runner.jobs.starting_weights import initialise
+
+        path = world.from_main(lambda: self.folder.path)
+        folder = self.folder if world.is_main else RunFolder(path)
+        fresh, start = (
+            world.from_main(lambda: not any(folder.checkpoints_path.glob("step-*"))),
+            None,
+        )
+        if fresh and self.values["init"] is not None:
+            start = Path(str(self.values["init"]))
+        # The weights of another run go with its vocabulary and label names.
+        source = RunFolder(start) if start else folder
+        blank = world.from_main(folder.is_blank)
+        states = world.from_main(lambda: {} if blank and not start else Fitted.of(source).states)
+        graph = Graph(self.values, Fitted(states))
+        objects = experiment_objects(graph)
+        objects["callbacks"] = ChainMap(self.callbacks, objects["callbacks"])
+        if start:
+            objects["initialise"] = partial(
+                initialise, source=start, ignore=self.values["init_ignore"]
+            )
+
+        def ready() -> None:
+            graph.fitted.save(folder)
+            if not blank:
+                self._describe()
+
+        data = xxhash.xxh3_64_hexdigest(repr((self.values["dataset"], self._files)).encode())
+        cache = OUTPUTS / ".cache" / data
+        graph["trainer"].fit(run=folder, world=world, ready=ready, cache=cache, **objects)

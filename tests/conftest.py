@@ -1,0 +1,26 @@
+import os
+
+# Before torch or MLflow is imported, here or in any command that a test starts.
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["OMP_NUM_THREADS"] = "1"
+for name in [name for name in os.environ if name.startswith(("SLURM_", "MLFLOW_TRACKING_"))]:
+    del os.environ[name]
+
+import pytest  # noqa: E402
+from harness import Project  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A user's own project, outside the checkout."""
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared_project(tmp_path_factory):
+    """One for all the tests of a file, so that they can share its runs."""
+    return Project(tmp_path_factory.mktemp("project"))

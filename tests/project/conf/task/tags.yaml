@@ -1,0 +1,2 @@
+_target_: toys.Tagging
+pause: 0.0
