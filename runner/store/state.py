@@ -70,9 +70,9 @@ def save_state(state: Any, path: Path) -> None:
         torch.save(state, file)
 
 
-def load_state(path: Path) -> Any:
+def load_state(path: Path, mmap: bool = False) -> Any:
     with _allowing_harmless():
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
 
 
 def _allowing_harmless() -> AbstractContextManager[None]:

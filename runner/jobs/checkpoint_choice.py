@@ -1,0 +1,147 @@
+"""From `checkpoint=` and a run's folder to weights.
+
+A choice is `best`, `last`, `all`, a step, a range (`100..200`), the k best or last n (`best:2`,
+`last:5`), a path, `average`, `average:` before any of these, or a list of them.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from runner.errors import UserError, listed
+from runner.store.checkpoint import MANIFEST, name_of, steps_in
+from runner.store.files import read_versioned
+from runner.store.folder import RunFolder
+from runner.store.journal import read_journal
+from runner.store.trained import Pruned, Trained, average_of, read_trained
+from runner.terminal import log
+
+KEPT = re.compile(r"all|ranked|(?P<end>best|last)(:(?P<count>[1-9]\d*))?|\d+|(?P<range>\d*\.\.\d*)")
+ATTEMPTS = 20  # A live run may prune its last checkpoint between the choice and the reading.
+
+
+def one_trained(folder: RunFolder | None, checkpoint: Any = None) -> Trained:
+    """The weights that `checkpoint` names, by default the best. Only a path needs no run."""
+    if len(found := _groups(folder, checkpoint)) > 1:
+        raise UserError(
+            f"checkpoint={checkpoint} names {len(found)} checkpoints, and this takes one. Give "
+            "best, last, a step, a path, or average."
+        )
+    return next(each_trained(folder, checkpoint))
+
+
+def each_trained(folder: RunFolder | None, checkpoint: Any = None) -> Iterator[Trained]:
+    """Each of the checkpoints that `checkpoint` names, read only when its turn comes."""
+    for _ in range(ATTEMPTS):
+        groups, read = _groups(folder, checkpoint), 0
+        for paths, averaged in groups:
+            try:
+                trained = average_of(map(read_trained, paths)) if averaged else read_trained(*paths)
+            except Pruned as pruned:
+                if len(groups) > 1:
+                    log.warning("%s", pruned)
+                continue
+            read += 1
+            yield trained
+        if read:
+            return
+    raise UserError("Each checkpoint was pruned before it was read. Raise checkpoints.keep_last.")
+
+
+def run_behind(folder: RunFolder | None, checkpoint: Any) -> RunFolder | None:
+    """`folder`, or else the run that a path lies in: its weights go with what that run fitted."""
+    if folder or not isinstance(checkpoint, str | Path):
+        return folder
+    path = Path(checkpoint).expanduser().resolve()
+    inside = [each.parent for each in path.parents[:2] if each.name == "checkpoints"]
+    return next((run for run in map(RunFolder, [path, *inside]) if run.is_run()), None)
+
+
+def kept_steps(folder: RunFolder) -> list[int]:
+    """The steps of the run's own checkpoints, less any that were copied in from another run."""
+    steps, own = steps_in(folder), folder.description()["id"]
+    for step in list(steps):
+        with suppress(OSError, ValueError, KeyError):  # Reading it will name the damage.
+            if read_versioned(path_of(folder, step) / MANIFEST)["run"] != own:
+                steps.remove(step)
+    return steps
+
+
+def path_of(folder: RunFolder, step: int) -> Path:
+    return folder.checkpoints_path / name_of(step)
+
+
+def _groups(folder: RunFolder | None, checkpoint: Any) -> list[tuple[tuple[Path, ...], bool]]:
+    """The paths behind each set of weights, and whether they are to be averaged."""
+    is_list = isinstance(checkpoint, Iterable) and not isinstance(checkpoint, str)
+    groups: list[tuple[tuple[Path, ...], bool]] = []
+    for choice in checkpoint if is_list else ["best" if checkpoint is None else checkpoint]:
+        word, _, rest = str(choice).partition(":")
+        if word == "average":
+            groups.append((tuple(_paths(folder, rest or "ranked")), True))
+        else:
+            groups += [((path,), False) for path in _paths(folder, choice)]
+    if not groups:
+        raise UserError("checkpoint=[] names no checkpoint. List some steps.")
+    return list(dict.fromkeys(groups))
+
+
+def _paths(folder: RunFolder | None, choice: Any) -> list[Path]:
+    if isinstance(choice, Path) or not (match := KEPT.fullmatch(str(choice))):
+        return [_located(folder, str(choice))]
+    if folder is None:
+        raise UserError(f"checkpoint={choice} needs a run to choose from. Add run=FOLDER.")
+    return [path_of(folder, step) for step in _steps(folder, match)]
+
+
+def _steps(folder: RunFolder, choice: re.Match[str]) -> list[int]:
+    ranking, kept = _ranking(folder), kept_steps(folder)
+    if not kept:
+        raise UserError(f"The run in {folder.path} has no checkpoint yet.")
+    word, count = choice[0], int(choice["count"] or 1)
+    if word == "all" or (word == "ranked" and not ranking):
+        return kept
+    if word == "ranked":
+        return sorted(ranking)
+    if choice["end"]:
+        # A run that monitors nothing has no ranking, and its test score is that of its last step.
+        by_score = choice["end"] == "best" and bool(ranking or choice["count"])
+        ordered = ranking if by_score else kept[::-1]
+        if len(ordered) < count:
+            raise UserError(
+                f"checkpoint={word}, but the run kept only {len(ordered)}. Ask for fewer, or train "
+                f"with checkpoints.keep_{choice['end']}={count}."
+            )
+        return sorted(ordered[:count])
+    first, last = word.split("..") if choice["range"] else (word, word)
+    if steps := [step for step in kept if int(first or 0) <= step <= int(last or step)]:
+        return steps
+    raise UserError(f"The run kept no checkpoint at step {word}. It has: {listed(kept, 30)}.")
+
+
+def _ranking(folder: RunFolder) -> list[int]:
+    """The steps of the k best, best first."""
+    best = []
+    for entry, _ in read_journal(folder.journal.path):
+        best = entry["checkpoints"]["best"] if "checkpoints" in entry else best
+    return [entry["step"] for entry in best]
+
+
+def _located(folder: RunFolder | None, text: str) -> Path:
+    """A path as typed, or else within the run, as `result.json` gives them."""
+    homes = [Path(), folder.path, folder.checkpoints_path] if folder else [Path()]
+    places = [home / Path(text).expanduser() for home in homes]
+    path = next(filter(os.path.exists, places), None) if text else None
+    if path is None:
+        words = "best, last, all, average, a step, a range such as 100..200, " if folder else ""
+        raise UserError(
+            f"{text} does not exist. Give {words}a run, a checkpoint or a weights file."
+        )
+    if (run := RunFolder(path)).is_run():
+        return _paths(run, "best")[0]
+    # A checkpoint's frozen tensors may lie elsewhere, and its manifest says where.
+    in_checkpoint = path.name == "model.safetensors" and path.with_name(MANIFEST).exists()
+    return path.parent if in_checkpoint else path

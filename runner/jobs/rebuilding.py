@@ -1,0 +1,41 @@
+"""Building a run's objects again, with all that it fitted on its data."""
+
+from typing import Any
+
+from runner.config.fitted import Fitted
+from runner.config.keys import leaves
+from runner.config.rebuilt import Rebuilt
+from runner.config.saved import load_config
+from runner.engine.world.world import World
+from runner.store.folder import RunFolder
+from runner.terminal import log
+
+
+def rebuilt(values: dict[str, Any], folder: RunFolder | None, world: World) -> Rebuilt:
+    """`values` is the checked config. With no run, nothing is fitted yet. All processes call it.
+
+    objects = rebuilt(values, folder, world)
+    objects.load(world.from_main(lambda: one_trained(folder, checkpoint)))
+    objects.evaluator("val")(objects.learner, objects.sources["val"])
+    """
+    fitted, replaced = world.from_main(lambda: _saved(values, folder))
+    return Rebuilt(values, fitted, world, replaced)
+
+
+def _saved(values: dict[str, Any], folder: RunFolder | None) -> tuple[Fitted, set[str]]:
+    if folder is None:
+        return Fitted(), set()
+    fitted, now = Fitted.of(folder), dict(leaves(values))
+    before = dict(leaves(load_config(folder))) if folder.config_path.exists() else now
+    changed = {
+        key.removesuffix("._target_")
+        for key, target in before.items()
+        if key.endswith("._target_") and now.get(key) != target and "${" not in str(target)
+    }
+    for key in sorted(changed & {name.partition(".")[0] for name in fitted.states}):
+        log.warning(
+            "%s is not of the class that the run used, so it does not get what the run fitted, "
+            "such as a vocabulary or label names. To keep those, override only its paths.",
+            key,
+        )
+    return fitted, changed & {"model", "task"}
