@@ -7,10 +7,12 @@ import socketserver
 import subprocess
 import sys
 import threading
-import time
 from contextlib import suppress
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler
+
+from harness import wait_until
+from mlflow import MlflowClient
 
 from runner.tracking.viewer import HOST, free_port
 
@@ -33,17 +35,19 @@ class Server:
                 stderr=log,
                 start_new_session=True,
             )
-        until(self.listens, "the server to start")
+        wait_until(lambda: self.listens() or self.process.poll() is not None)
+        assert self.process.poll() is None, (self.home / "server.log").read_text()
+        MlflowClient(self.uri).search_experiments()  # Its first answer is the slowest.
         return self
 
     def listens(self):
-        assert self.process.poll() is None, (self.home / "server.log").read_text()
         with socket.socket() as probe:
             return probe.connect_ex((HOST, self.port)) == 0
 
     def kill(self):
         os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+        wait_until(lambda: not self.listens())  # Its worker may be the last to go.
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -94,11 +98,3 @@ class Forwarder(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-def until(condition, what, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"Gave up waiting for {what}."
-        time.sleep(0.1)
-    return value

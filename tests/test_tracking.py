@@ -13,7 +13,7 @@ import threading
 
 import mlflow
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name
 from PIL import Image
@@ -212,7 +212,6 @@ def test_any_name_and_length_arrives(view, tmp_path):
     assert len(run.data.params) == len(view.listing(folder, "tables")) / 2 == len(names)
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=40)
 @given(st.sets(st.text("aA./_@ :\n", max_size=5) | st.text(), max_size=20))
 def test_different_names_give_different_valid_keys(names):
     for name in names:

@@ -12,7 +12,8 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
-from mlflow_server import Relay, Server, until
+from harness import finish, points, result, wait_until
+from mlflow_server import Relay, Server
 from tracked import View, finished, journal_points, rank, save, started, train
 
 from runner.store.folder import RunFolder
@@ -20,6 +21,8 @@ from runner.tracking import progress
 from runner.tracking.address import silence_telemetry
 from runner.tracking.courier import Courier
 from runner.tracking.viewer import free_port
+
+TRACKED = ("experiment=tags", "tracking.enabled=true")
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +85,7 @@ def test_one_companion_follows_folders_before_and_between_their_spells(tmp_path)
     with resumed.hold():
         resumed.begin(3)
         train(resumed, [4])
-        until(lambda: view.run(resumed).info.status == "RUNNING", "the live run")
+        wait_until(lambda: time.sleep(0.3) or view.run(resumed).info.status == "RUNNING")
         assert view.points(resumed) == journal_points(resumed)
         [companion] = companions()
         companion.kill()
@@ -124,7 +127,7 @@ def test_after_kill_9_the_companion_tells_the_truth_and_exits(server, tmp_path):
         [companion] = companions(job.pid)
         assert "hunter2" not in str(companion.cmdline())
         job.send_signal(signal.SIGKILL)
-        until(lambda: has_exited(companion), "the companion to exit")
+        wait_until(lambda: has_exited(companion))
     folder, view = RunFolder(tmp_path), View(server.uri)
     assert folder.result()["status"] == "interrupted"
     assert view.run(folder).info.status == "KILLED"
@@ -149,9 +152,13 @@ def test_it_waits_for_a_slow_server_and_gives_up_on_a_dead_one(server, tmp_path,
     assert not companions()
     assert "hunter2" not in caplog.text and "Connection refused" in caplog.text
     lines = [shlex.split(line) for line in caplog.text.splitlines() if "command=sync" in line]
+    sync_line = ["python", "-m", "runner", "command=sync"]
     assert sorted(lines) == [
-        ["python", "-m", "runner", "command=sync", f"run={tmp_path / name}"]
-        for name in ("absent", "it's full", "silent")
+        [*sync_line, f"run={tmp_path / 'absent'}"],
+        *(
+            [*sync_line, f"run={tmp_path / name}", f"tracking.uri={uris[name]}"]
+            for name in ("it's full", "silent")
+        ),
     ]
 
     view = View(server.uri)
@@ -182,6 +189,51 @@ def test_a_server_that_is_restarted_in_mid_run(server, tmp_path):
     assert view.listing(folder, "checkpoints") == ["checkpoints/step-00000002"]
     weights = view.file(folder, "checkpoints/step-00000002/model.safetensors")
     assert weights.read_bytes() == b"step 2"
+
+
+def test_training_outlasts_an_outage_and_the_printed_line_delivers(server, project):
+    outage = ["silent"]
+    with Relay(server, lambda method, path: outage[0]) as relay:
+        output = project.run(*TRACKED, f"tracking.uri={relay.uri}", "run=outputs/a b")
+        [line] = [shlex.split(line) for line in output.splitlines() if "command=sync" in line]
+        outage[0] = None
+        assert "up to date: 1 run" in project.run(*line[3:])
+    folder, view = RunFolder(project / "outputs/a b"), View(server.uri)
+    assert view.run(folder).info.status == "FINISHED"
+    assert view.points(folder) == journal_points(folder)
+    assert len(view.listing(folder, "checkpoints")) == 3
+
+
+def test_a_killed_run_resumes_in_the_same_mlflow_run(project):
+    run, view = project / "outputs/a", View(project / "outputs/mlflow.db")
+    every = ("tracking.every=1step", "checkpoints.every=1epoch")
+    job = project.start(*TRACKED, *every, "run=outputs/a", "trainer.max_epochs=100000")
+    wait_until(lambda: len(points(run, "val/loss")) >= 4)
+    [companion] = companions(job.pid)
+    os.killpg(job.pid, signal.SIGKILL)
+    finish(job)
+    wait_until(lambda: has_exited(companion))
+    folder = RunFolder(run)
+    killed = view.run(folder)
+    assert killed.info.status == "KILLED"
+    assert view.points(folder) == journal_points(folder)
+
+    steps = result(run)["step"] + 20
+    project.run("run=outputs/a", f"trainer.max_steps={steps}")
+    resumed = view.run(folder)
+    assert (resumed.info.run_id, resumed.info.status) == (killed.info.run_id, "FINISHED")
+    assert [step for step, _ in view.points(folder)["train/loss"]] == list(range(1, steps + 1))
+    assert resumed.data.tags["changed.trainer.max_steps"] == str(steps)
+    assert resumed.data.metrics["best/step"] == result(run)["best"]["step"]
+    assert result(run)["best"]["path"] in view.listing(folder, "checkpoints")
+
+
+def test_sync_fails_if_there_is_no_run_or_the_store_lacks_some(project):
+    assert "There is no run in" in project.fail("command=sync")
+    good, bad = finished(project / "outputs/x/good"), finished(project / "outputs/x/good/bad")
+    bad.describe(format=99)
+    assert "format version 99" in project.fail("command=sync")
+    assert View(project / "outputs/mlflow.db").points(good) == journal_points(good)
 
 
 def test_a_long_upload_is_progress_and_repeating_it_is_not(monkeypatch):

@@ -1,12 +1,14 @@
 """Deliver what MLflow has not received: of `run=` and the runs in it, or of all in outputs/."""
 
-import logging
 from pathlib import Path
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from runner.config.saved import load_config
 from runner.errors import UserError
+from runner.store.folder import RunFolder
 from runner.store.secrets import masked
+from runner.terminal import log
 from runner.tracking.address import OUTPUTS
 from runner.tracking.courier import Courier
 from runner.tracking.pending import runs_under
@@ -18,10 +20,20 @@ def run(config: DictConfig) -> None:
     folders = list(runs_under(root))
     if not folders:
         raise UserError(f"There is no run in {root.absolute()}. Give run= a run's folder.")
-    courier = Courier(config.tracking.uri)
+    courier = Courier(store_of(config))
     for folder in folders:
         courier.follow(folder, revive=named)
     if not courier.finish():
         raise UserError("The sync is not complete.")
     runs = "1 run" if len(folders) == 1 else f"{len(folders)} runs"
-    logging.getLogger("runner").info("MLflow at %s is up to date: %s.", masked(courier.uri), runs)
+    log.info("MLflow at %s is up to date: %s.", masked(courier.uri), runs)
+
+
+def store_of(config: DictConfig) -> str | None:
+    """A sweep's saved config is not the command's base, as a run's is, so it is read here."""
+    folder = RunFolder(str(config.run))
+    sweep = folder.is_run() and folder.description().get("kind") == "sweep"
+    if config.tracking.uri is None and sweep and folder.config_path.exists():
+        config = OmegaConf.create(load_config(folder))
+    uri = OmegaConf.select(config, "tracking.uri")
+    return None if uri is None else str(uri)

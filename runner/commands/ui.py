@@ -1,31 +1,28 @@
 """Serve MLflow's UI on this folder's store, and keep the store up to date with outputs/."""
 
-import logging
-import signal
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from omegaconf import DictConfig
 
-from runner.errors import UserError
+from runner.commands.sync import store_of
+from runner.errors import Interrupted, UserError
 from runner.store.secrets import masked
+from runner.terminal import log
 from runner.tracking.address import OUTPUTS, silence_telemetry, sqlite_path
 from runner.tracking.courier import Courier
 from runner.tracking.lease import Lease
 from runner.tracking.pending import runs_under
 from runner.tracking.viewer import free_port, serving
 
-log = logging.getLogger("runner")
-
 SEARCH_PAUSE_SECONDS = 3
 
 
 def run(config: DictConfig) -> None:
     port = free_port(config.ui.port)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
-        courier = Courier(config.tracking.uri)
+    with suppress(Interrupted), ExitStack() as stack:
+        courier = Courier(store_of(config))
         stack.callback(courier.close)
         if path := sqlite_path(courier.uri):
             lease = Lease(path)

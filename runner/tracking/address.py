@@ -9,11 +9,12 @@ from runner.store.secrets import masked
 
 OUTPUTS = Path("outputs")
 SQLITE = "sqlite:///"
+DEFAULT_URI = f"{SQLITE}{OUTPUTS}/mlflow.db"
 
 
 def resolve_uri(uri: str | None) -> str:
     """The store to use, in a form that means the same from any folder."""
-    uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}{OUTPUTS}/mlflow.db"
+    uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
     if path := sqlite_path(uri):
         _, mark, options = uri.partition("?")
         return SQLITE + str(path).replace("%", "%25").replace("?", "%3F") + mark + options

@@ -15,10 +15,12 @@ from typing import Any
 from runner.store.folder import RunFolder
 from runner.store.journal import read_journal
 from runner.store.secrets import masked
-from runner.tracking.address import resolve_uri
+from runner.tracking.address import DEFAULT_URI, resolve_uri
 from runner.tracking.progress import PATIENCE_SECONDS
 
 log = logging.getLogger("runner")
+
+SYNC = "python -m runner command=sync"
 
 
 class Courier:
@@ -35,7 +37,6 @@ class Courier:
 
     def __init__(self, uri: str | None) -> None:
         self.uri = resolve_uri(uri)
-        self._from_environment = not uri and bool(os.environ.get("MLFLOW_TRACKING_URI"))
         self._followed: dict[Path, bool] = {}
         self._companion = Companion(self.uri)
 
@@ -87,18 +88,15 @@ class Courier:
     def _advice(self, missing: dict[str, str]) -> str:
         paths = {Path(path) for path in missing}
         outermost = sorted(path for path in paths if paths.isdisjoint(path.parents))
-        # A saved config names its store, unless the environment chose it.
-        named = self._from_environment and masked(self.uri) == self.uri
-        store = f"MLFLOW_TRACKING_URI={shlex.quote(self.uri)} " if named else ""
+        # A URI with a password is left to the saved config or the environment that gave it.
+        named = masked(self.uri) == self.uri != resolve_uri(DEFAULT_URI)
+        store = [f"tracking.uri={self.uri}"] if named else []
         causes = " ".join(dict.fromkeys(f"{cause.rstrip('.')}." for cause in missing.values()))
         return "\n".join(
             [
                 masked(f"MLflow at {self.uri} does not have everything: {causes}"),
                 "The run folder keeps it all. To deliver the rest, run:",
-                *(
-                    f"  {store}python -m runner command=sync {shlex.quote(f'run={path}')}"
-                    for path in outermost
-                ),
+                *(f"  {SYNC} {shlex.join([f'run={path}', *store])}" for path in outermost),
             ]
         )
 
