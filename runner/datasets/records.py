@@ -50,7 +50,7 @@ def read_records(
     if ending in PARQUET:
         records = _from_mappings(_parquet_rows(path), columns, str(path), "row")
     elif ending in JSON_LINES:
-        records = _from_mappings(_json_rows(path, encoding), columns, str(path), "line")
+        records = _from_mappings(json_rows(path, encoding), columns, str(path), "line")
     else:
         source, rows = f"{path}, line", delimited_rows(path, columns, encoding, quotes)
         records = (Record(source, line, cells) for line, cells in rows)
@@ -104,7 +104,7 @@ def _text(value: Any) -> str:
     return "" if text in ("None", "nan", "<NA>", "NaT") else text
 
 
-def _json_rows(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
+def json_rows(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(text_lines(path, encoding), 1):
         if line.strip():
             try:
