@@ -2,6 +2,7 @@
 
 import csv
 import io
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +49,12 @@ def as_csv(rows, number=str, **dialect):
     for row in rows:
         writer.writerow(number(v) if isinstance(v, float) else v for v in row.values())
     return text.getvalue()
+
+
+def idx(array):
+    return (
+        bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + bytes(array)
+    )
 
 
 def write_pictures(root, count=12):

@@ -1,22 +1,15 @@
 import gzip
 import io
-import struct
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from sklearn.datasets import load_diabetes, load_digits
-from table_data import dataset, everything, write_pictures
+from table_data import dataset, everything, idx, write_pictures
 
 from runner.errors import UserError
 from runner.models import CNN, MLP
-
-
-def idx(array):
-    return (
-        bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + bytes(array)
-    )
 
 
 @pytest.fixture

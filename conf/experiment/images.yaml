@@ -3,4 +3,6 @@ defaults:
   - override /dataset: images
   - override /model: cnn
   - override /scheduler: cosine
-model: {channels: [32, 64, 128], batch_norm: true, dropout: 0.2}
+# No batch norm: its running statistics are still wrong after the few steps of a small folder.
+model: {dropout: 0.2}
+batching: {batch_size: 32}

@@ -129,7 +129,8 @@ def _labelled(root: Path) -> Labelled:
 
 
 def _pictures_under(root: Path) -> list[Path]:
-    pictures, others = [], []
+    pictures: list[Path] = []
+    others: list[Path] = []
     pending = _visible(root)[::-1]
     while pending:
         path = pending.pop()

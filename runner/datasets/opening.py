@@ -22,7 +22,7 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
             yield file
     except FileNotFoundError:
         raise UserError(f"There is no file {path.absolute()}. Check the path.") from None
-    except (OSError, EOFError, isal_zlib.error) as error:
+    except (OSError, EOFError, isal_zlib.error) as error:  # type: ignore[misc]
         raise UserError(f"Cannot read {path}: {error}. Check that it is a whole file.") from error
 
 

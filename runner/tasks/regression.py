@@ -43,7 +43,8 @@ class Regression(Supervised):
                 "dataset.kind=regression."
             )
         self.loss = loss
-        self.mean, self.deviation = getattr(dataset, "target_scaling", None) or (0.0, 1.0)
+        scaling: Sequence[float] = getattr(dataset, "target_scaling", None) or (0.0, 1.0)
+        self.mean, self.deviation = scaling
 
     def __call__(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         targets = self.target(batch)
