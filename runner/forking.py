@@ -1,0 +1,135 @@
+"""Work in a forked process, which tells how it failed and never outlives its parent."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple
+
+import psutil
+
+from runner.errors import Failure, Interrupted, UserError, headline, report
+from runner.exiting import forget_exit_handlers, run_exit_handlers
+from runner.signals import STOP_SIGNALS
+
+
+class Fault(NamedTuple):
+    time: float  # 0 for a death, since the errors that others then raise are only its effects.
+    error: BaseException
+
+
+class Child:
+    """Starts at once. `work` gets its end of `connection`, and `name` begins the messages.
+
+    Fork before torch has computed anything, since its threads and CUDA do not survive a fork.
+    """
+
+    def __init__(self, name: str, work: Callable[[Connection], None]) -> None:
+        self.name = name
+        self.fault: Fault | None = None
+        self.ended = False
+        context = multiprocessing.get_context("fork")
+        self.connection, theirs = context.Pipe()
+        self._process = context.Process(target=_run, args=(name, work, theirs, os.getpid()))
+        # A signal that comes before the child has its own handler must wait for it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self._process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        theirs.close()
+
+    def poll(self) -> list[Any]:
+        """What it has sent since the last call. Also brings `ended` and `fault` up to date."""
+        status, messages = self._process.exitcode, []
+        try:
+            while not self.connection.closed and self.connection.poll():
+                if isinstance(message := self.connection.recv(), Fault):
+                    self.fault = message
+                else:
+                    messages.append(message)
+        except (EOFError, OSError):
+            self.connection.close()
+        self.ended = status is not None
+        if status:
+            self.fault = Fault(0.0, _death(self.name, status))
+        return messages
+
+    def family(self) -> list[psutil.Process]:
+        """The process and its descendants, while it lives."""
+        with suppress(psutil.Error):
+            if self._process.is_alive():
+                process = psutil.Process(self._process.pid)
+                return [process, *process.children(recursive=True)]
+        return []
+
+    def stop(self) -> None:
+        self._process.terminate()  # Not SIGINT: with the terminal's own it would count as a second.
+
+    def close(self) -> None:
+        """Kill what is left of it."""
+        for process in self.family():
+            with suppress(psutil.Error):
+                process.kill()
+        self._process.join()
+        self._process.close()
+        self.connection.close()
+
+    @property
+    def waitable(self) -> Any:
+        return self._process.sentinel if self.connection.closed else self.connection
+
+
+def wait_for(children: Iterable[Child]) -> None:
+    """Until one has news, or briefly: its loader workers hold its pipes open after its death."""
+    wait([child.waitable for child in children], timeout=0.2)
+
+
+def _death(name: str, status: int) -> Failure:
+    if status > 0:
+        return Failure(f"{name} exited with status {status}.")
+    hint = " That often means that memory ran out." if status == -signal.SIGKILL else ""
+    return Failure(f"{name} was killed by {signal.Signals(-status).name}.{hint}")
+
+
+def _run(name: str, work: Callable[[Connection], None], connection: Any, parent: int) -> None:
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    forget_exit_handlers()
+    working = True
+
+    def interrupt_once(number: int, frame: Any) -> None:
+        nonlocal working
+        if working:  # Ctrl-C comes from the terminal, and then again from the parent.
+            working = False
+            raise Interrupted(number)
+
+    try:
+        for number in STOP_SIGNALS:
+            signal.signal(number, interrupt_once)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        work(connection)
+        working = False
+    except BaseException as error:
+        working = False
+        connection.send(Fault(time.monotonic(), _portable(name, error)))
+    run_exit_handlers()
+
+
+def _portable(name: str, error: BaseException) -> BaseException:
+    """The error in a form that is sure to pass through a pipe."""
+    if isinstance(error, Interrupted | Failure):
+        return error
+    if isinstance(error, UserError):
+        return UserError(report(error))
+    return Failure(headline(error), f"{name} failed:\n{report(error)}")
+
+
+def _end_with(parent: int) -> None:
+    """Leave no process behind, even if the parent is killed outright."""
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(1)
