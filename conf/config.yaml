@@ -1,6 +1,11 @@
 defaults:
   - settings  # trainer, batching, evaluator.val, checkpoints and tracking; see docs/config.md
   - callbacks/default
+  - options/evaluate
+  - options/export
+  - options/predict
+  - options/search
+  - options/sweep
   - options/ui
   - _self_
   - dataset: digits
@@ -13,6 +18,7 @@ defaults:
   - batching: null
   - evaluator: null
   - callbacks: null
+  - search: null
   - experiment: null
   - debug: null
   - override hydra/help: runner

@@ -18,17 +18,30 @@ from runner.cli.overrides import Typed, is_group
 from runner.config.defaults import SETTINGS, config_folders, defaults_of, register
 from runner.config.keys import REPLACED_GROUPS, SHIPPED, leaves
 from runner.config.saved import load_config, origin_of
+from runner.errors import UserError
 from runner.store.folder import RunFolder
+from runner.sweeps.invocation import Invocation
 
 
 def run_composed(task: Callable[[Any], None]) -> None:
     _allow_hydra_on_python_3_14()
     parser = get_args_parser()
     args = parser.parse_intermixed_args()
+    if not args.shell_completion and _prepare_multirun(args):
+        from runner.cli.multirun import repeat
+
+        repeat(args, config_folders(args.config_dir), lambda: run_composed(task))
+        return
     folders = config_folders(args.config_dir)
     primary, overrides = args.config_name or "config", args.overrides
+    asked: list[str] = []
     if not args.shell_completion:
         typed = [Typed.parse(text).quoted(args.multirun) for text in overrides]
+        asked = [str(each) for each in typed]
+        if args.multirun:
+            from runner.cli.multirun import first_options
+
+            typed = first_options(typed, folders) + typed
         primary, typed = _based_on_run(primary, typed, folders, args.multirun)
         overrides = [str(each) for each in typed]
     register(folders)
@@ -44,15 +57,44 @@ def run_composed(task: Callable[[Any], None]) -> None:
         except Exception as error:
             failures.append(error)
 
+    def completed(own: list[str]) -> list[str]:
+        typed = _based_on_run(primary, [Typed.parse(text) for text in own], folders, True)[1]
+        return [str(each) for each in typed]
+
+    config_dir = args.config_dir and str(Path(args.config_dir).resolve())
     try:
         # `hydra.main` does only this, but on `sys.argv`, which is to stay as it was typed.
-        _run_hydra(args, parser, guarded, None, primary)
+        _run_hydra(args, parser, Invocation(guarded, asked, completed, config_dir), None, primary)
     except Exception as error:
         if explanation := explained(error, folders):
             raise explanation from None
         raise
     if failures:
         raise failures[0]
+
+
+def _prepare_multirun(args: argparse.Namespace) -> bool:
+    """A search or a sweep's folder implies -m. Gives whether -m repeats another command."""
+    if args.help or args.hydra_help or args.cfg or args.info:
+        return False
+    typed = {each.key: each for each in map(Typed.parse, args.overrides)}
+    command = typed["command"].value if "command" in typed else "train"
+    folder = (
+        RunFolder(run) if (run := "run" in typed and typed["run"].quoted(False).text()) else None
+    )
+    is_sweep = folder and folder.is_run() and folder.description().get("kind") == "sweep"
+    if command == "train":
+        args.multirun |= "search" in typed
+        if folder and is_sweep:
+            from runner.cli.multirun import continue_sweep
+
+            continue_sweep(args, folder)
+        return False
+    if command in ("sync", "ui", "init"):  # These serve a whole sweep as they are.
+        args.multirun = False
+    elif is_sweep and not args.multirun:
+        raise UserError(f"{run} holds a sweep. Give run= one of its trials, or add -m for all.")
+    return bool(args.multirun)
 
 
 def _based_on_run(
@@ -65,7 +107,7 @@ def _based_on_run(
     run = next((each.text() for each in reversed(typed) if each.key == "run"), None)
     if sweeping or run is None or not (folder := RunFolder(run)).is_run():
         return primary, typed + _unused_defaults(typed, folders)
-    if folder.description().get("kind") == "sweep" or not folder.config_path.exists():
+    if not folder.config_path.exists():
         return primary, typed
     sys.path.append(str(origin_of(folder)))
     saved = load_config(folder)

@@ -1,5 +1,6 @@
 """The config and the circumstances of a run, as MLflow and the log may show them."""
 
+import functools
 import os
 import platform
 import re
@@ -65,6 +66,7 @@ def provenance(config: DictConfig) -> dict[str, Any]:
     }
 
 
+@functools.cache  # A sweep's trials inherit the answer.
 def _git() -> dict[str, str]:
     status = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
     try:
@@ -77,6 +79,7 @@ def _git() -> dict[str, str]:
     return {} if commit == "(initial)" else {"git.commit": commit, "git.dirty": str(dirty).lower()}
 
 
+@functools.cache
 def _packages() -> dict[str, str]:
     """From the folders' names: reading each package's metadata takes a fifth of a second."""
     folders = (info for entry in reversed(sys.path) for info in Path(entry).glob("*.dist-info"))

@@ -18,6 +18,10 @@ from runner.settings import BadValue, check_type
 KNOWN_KEYS = {*REPLACED_GROUPS, *SETTINGS, "evaluator", "callbacks", "seed", "init", "init_ignore"}
 
 
+class UnknownKey(UserError):
+    """A mistyped key, which stops a whole sweep where a bad value fails one trial."""
+
+
 def validated(config: DictConfig) -> dict[str, Any]:
     """The resolved config as dicts and lists, with each evaluator's defaults filled in."""
     try:
@@ -61,7 +65,7 @@ def unknown_key(key: str, valid: list[str]) -> UserError:
     # By the last part alone, since a shared prefix makes any two keys look alike.
     nearest = difflib.get_close_matches(name, [each.rpartition(".")[2] for each in valid], n=1)
     hint = f"Did you mean {parent}{dot}{nearest[0]}?" if nearest else suggest("", valid)
-    return UserError(f"{key} is not a known key. {hint}".strip())
+    return UnknownKey(f"{key} is not a known key. {hint}".strip())
 
 
 def _mapping(key: str, node: Any) -> dict[str, Any]:

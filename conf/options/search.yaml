@@ -1,0 +1,2 @@
+# @package _global_
+search: null  # a sweep is a grid, unless search=optuna fills this in

@@ -1,0 +1,13 @@
+# @package _global_
+defaults:
+  - override /hydra/sweeper: trials
+  - override /hydra/launcher: parallel
+
+sweep:
+  jobs: null  # trials at once; null is as many as cores, memory and GPUs allow
+  threads: null  # of each trial; null is OMP_NUM_THREADS, or else an equal share of the cores
+  stop_on_failure: false
+  preload: true  # import the config's targets once, before the trials are forked
+
+hydra:
+  sweep: {dir: ""}  # the runner chooses it, unless run= does

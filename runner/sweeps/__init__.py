@@ -1,0 +1,1 @@
+"""Sweeps: many trials in parallel, a search among them, and their summary."""

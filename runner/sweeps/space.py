@@ -1,0 +1,89 @@
+"""Overrides in Hydra's sweep syntax: which are fixed, which vary, and the points they span."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+
+from runner.errors import UserError
+
+MOST_TRIALS = 10_000
+# These say how to run the sweep, and are no part of a trial.
+OPTIONS = ("command", "run", "sweep", "search", "hydra")
+
+Choice = dict[str, str]  # For each key that varies, the override that one trial has.
+
+
+@functools.cache
+def parsed(override: str) -> Override:
+    return OverridesParser.create().parse_override(override)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def is_under(key: str, parents: Iterable[str]) -> bool:
+    return any(key == name or key.startswith((f"{name}.", f"{name}/")) for name in parents)
+
+
+@dataclass
+class Axis:
+    override: Override
+    options: list[str]  # One override a value. An interval has its two ends.
+
+    @classmethod
+    def of(cls, override: Override) -> "Axis":
+        if override.is_interval_sweep():
+            interval: Any = override.value()
+            values = [str(interval.start), str(interval.end)]
+        else:
+            values = list(itertools.islice(override.sweep_string_iterator(), MOST_TRIALS + 1))
+        if not values:
+            raise UserError(f"{override.input_line} has no values, so there is no trial to run.")
+        return cls(override, [f"{override.get_key_element()}={value}" for value in values])
+
+
+class Space:
+    def __init__(self, overrides: Iterable[str], config_loader: Any = None) -> None:
+        """Of two overrides of one key, the later counts. `config_loader` serves `glob()`."""
+        parser = OverridesParser.create(config_loader)
+        latest = {key_of(text): text for text in overrides}
+        self.fixed: Choice = {}
+        self.axes: dict[str, Axis] = {}
+        for key, text in latest.items():
+            if (override := parser.parse_overrides([text])[0]).is_sweep_override():
+                self.axes[key] = Axis.of(override)
+            else:
+                self.fixed[key] = text
+        self.keys = list(latest)
+
+    def overrides(self, choice: Choice) -> list[str]:
+        """All of one trial's, in the order typed."""
+        given = self.fixed | choice
+        return [given[key] for key in dict.fromkeys([*self.keys, *choice]) if key in given]
+
+    def grid(self) -> list[Choice]:
+        for axis in self.axes.values():
+            if axis.override.is_interval_sweep():
+                raise UserError(
+                    f"{axis.override.input_line} is a range to search in. Add search=optuna, or "
+                    "list the values."
+                )
+        if math.prod(len(axis.options) for axis in self.axes.values()) > MOST_TRIALS:
+            raise UserError(
+                f"This grid has more than {MOST_TRIALS:,} points. Make it smaller, or sample it "
+                "with search=optuna."
+            )
+        return list(self.combinations(self.axes))
+
+    def combinations(self, keys: Iterable[str]) -> Iterator[Choice]:
+        """Every combination of some axes, with the others at their first value."""
+        varied = set(keys)
+        options = [a.options if key in varied else a.options[:1] for key, a in self.axes.items()]
+        return (dict(zip(self.axes, each, strict=True)) for each in itertools.product(*options))

@@ -1,0 +1,191 @@
+"""One sweep, from its overrides to its summary."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from runner.config.saved import save_config
+from runner.config.validation import settings_from, validated
+from runner.errors import Interrupted, UserError
+from runner.jobs.folders import experiment_name, shown
+from runner.jobs.record import delivering, description_of, recorded
+from runner.store.folder import RunFolder
+from runner.sweeps.composer import Composer
+from runner.sweeps.dispatch import Dispatch
+from runner.sweeps.grid import Grid, Plan
+from runner.sweeps.invocation import Invocation
+from runner.sweeps.ledger import Ledger
+from runner.sweeps.outcome import COMPLETE, Outcome
+from runner.sweeps.pool import Pool
+from runner.sweeps.preflight import Preflight, load_engine
+from runner.sweeps.ranking import Ranking
+from runner.sweeps.running import Order
+from runner.sweeps.settings import SearchSettings, SweepSettings
+from runner.sweeps.space import Choice, Space, key_of
+from runner.sweeps.summary import Summary
+from runner.sweeps.trial import Trial, public
+from runner.terminal import log
+from runner.tracking.courier import Courier
+
+
+class Sweep:
+    def __init__(
+        self, folder: RunFolder, space: Space, loader: Any, invocation: Invocation, master: Any
+    ) -> None:
+        self.folder, self._space, self._master, self._invocation = folder, space, master, invocation
+        self._settings = settings_from("sweep", _node(master.sweep), SweepSettings)
+        self._compose = Composer(loader, invocation, master, space)
+        self._preflight = Preflight(space, self._compose)
+        self._typical = self._preflight.check_settings()
+        self._courier: Courier | None = None
+
+    def run(self, choices: list[Choice] | None) -> list[Outcome]:
+        """Run these points, or else a search. Gives the outcomes of the trials asked for."""
+        with ExitStack() as delivery, self._held():
+            self._ledger = ledger = Ledger(self.folder)
+            ledger.widen([*self._space.axes, *(choices or [{}])[0]], self._compose.value)
+            self._preflight.check_unchanged(ledger)
+            self._courier = delivery.enter_context(delivering(self._typical.activate()))
+            self._plan = plan = self._plan_for(choices)
+            pool = self._pool() if plan.has_more() else None
+            self._begin()
+            with recorded(self.folder):
+                try:
+                    if pool is not None:
+                        Dispatch(plan, pool, self._order, self._settings.stop_on_failure).run()
+                except Interrupted as stop:
+                    self._conclude(stop)
+                    raise
+                return self._conclude(None)
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        """A mistake in the command leaves nothing behind."""
+        folder, existed = self.folder, self.folder.path.exists()
+        with folder.hold():
+            if folder.is_run() and folder.description().get("kind") != "sweep":
+                raise UserError(
+                    f"{shown(folder.path)} holds a single run. Give a sweep a folder of its own."
+                )
+            try:
+                yield
+            finally:
+                if not (existed or folder.is_run()):
+                    with suppress(OSError):
+                        folder.lock_path.unlink()
+                        folder.path.rmdir()
+
+    def _plan_for(self, choices: list[Choice] | None) -> Plan:
+        if choices is not None:
+            return Grid(map(self.trial_at, choices), self._is_done)
+        from runner.sweeps.search import Search
+
+        if self._typical.config.checkpoints.monitor is None:
+            raise UserError("A search needs a score. Set checkpoints.monitor, as to val/loss.")
+        settings = settings_from("search", _node(self._typical.config.search), SearchSettings)
+        # Of a key that varied before and is fixed now, only the trials at that value belong.
+        fixed = [key for key in self._ledger.keys if key not in self._space.axes]
+        earlier = [
+            trial
+            for trial in self._ledger.trials
+            if all(trial.point[key] == self._compose.value({}, key) for key in fixed)
+        ]
+        return Search(settings, self._space, earlier, self.trial_at, self._is_done)
+
+    def trial_at(self, choice: Choice) -> Trial:
+        return self._ledger.trial(choice, self._compose.value)
+
+    def _is_done(self, trial: Trial) -> bool:
+        if not trial.folder.is_run() or trial.folder.result()["status"] != "finished":
+            return False
+        trainer = self._compose(trial.choice).config.trainer
+        limits = [trainer.get(f"max_{unit}") for unit in ("epochs", "steps", "time")]
+        return trial.description.get("pruned") or trial.description.get("limits") == limits
+
+    def _pool(self) -> Pool:
+        launcher, most = _node(self._master.hydra.launcher), self._plan.most_at_once
+        load_engine()
+        if self._settings.preload:
+            self._preflight.check_targets()
+        if "submitit" in launcher["_target_"]:
+            from runner.sweeps.cluster import ClusterPool
+
+            return ClusterPool(launcher, self._settings.jobs, most)
+        from runner.sweeps.local import LocalPool
+
+        return LocalPool(self._settings, self._typical.config.trainer, most)
+
+    def _begin(self) -> None:
+        folder, ledger, plan, config = (
+            self.folder,
+            self._ledger,
+            self._plan,
+            self._typical.activate(),
+        )
+        description = description_of(folder, config, "sweep")
+        for key, axis in self._space.axes.items():
+            description["params"][key] = public(str(axis.override.input_line)).partition("=")[2]
+        folder.describe(**description)
+        save_config(folder, config)  # For command=sync and command=ui, which read its store there.
+        ledger.overrides = [o for o in self._invocation.overrides if key_of(o) != "run"]
+        ledger.config_dir = self._invocation.config_dir
+        ledger.config_name = self._master.hydra.job.config_name
+        ledger.save()
+        self._saved_trials = len(ledger.trials)
+        folder.begin(folder.result()["step"])
+        if self._courier:
+            self._courier.follow(folder)
+            waiting = set(plan.waiting)
+            for trial in ledger.trials:  # MLflow may have missed the end of an earlier command.
+                if trial not in waiting and trial.folder.is_run():
+                    self._courier.follow(trial.folder, revive=False)
+        done = len(plan.trials) - len(plan.waiting)
+        count = f"{plan.total} trial{'s' * (plan.total != 1)}"
+        log.info("%s in %s%s", count, shown(folder.path), f"; {done} done before" if done else "")
+
+    def _order(self, trial: Trial) -> Order:
+        if self._saved_trials != len(self._ledger.trials):
+            self._saved_trials = len(self._ledger.trials)
+            self._ledger.save()
+        if self._courier:
+            self._courier.follow(trial.folder)
+        composed = self._compose(trial.choice)
+        composed.config.tracking.experiment = experiment_name(self._typical.activate())
+        with suppress(UserError):  # The trial reports that. Here it is for its secrets to be known.
+            validated(composed.activate())
+        return Order(trial.folder, trial.name, composed, self._plan.prunes)
+
+    def _conclude(self, stop: Interrupted | None) -> list[Outcome]:
+        folder, asked = self.folder, set(self._plan.trials)
+        trials = [trial for trial in self._ledger.trials if trial in asked or trial.folder.is_run()]
+        outcomes = {trial: Outcome.of(trial) for trial in trials}
+        own = [outcomes[trial] for trial in self._plan.trials]
+        ranking = Ranking(list(outcomes.values()), self._ledger.keys)
+        summary = Summary(folder, ranking, self._space.overrides)
+        step = folder.result()["step"] + 1
+        summary.save(step)
+        error = stop or shortfall(own)
+        folder.end_with(error, step) if error else folder.end("finished", step)
+        run = shlex.quote(f"run={shown(folder.path)}")
+        closing = [("resume", f"python -m runner {run}")] if error else []
+        if self._courier:
+            own_store = f" {run}" if self._typical.config.tracking.uri else ""
+            closing.append(("browse", f"python -m runner command=ui{own_store}"))
+        summary.show(closing)
+        return own
+
+
+def shortfall(outcomes: list[Outcome]) -> UserError | None:
+    """The error of a sweep in which not every trial ran its course."""
+    counts = Counter(each.status for each in outcomes if each.status not in COMPLETE)
+    words = {"interrupted": "interrupted", "pending": "not started", "failed": "failed"}
+    parts = [f"{counts[status]} {words[status]}" for status in reversed(words) if counts[status]]
+    return UserError(f"Of {len(outcomes)} trials, {' and '.join(parts)}.") if parts else None
+
+
+def _node(node: DictConfig) -> Any:
+    return OmegaConf.to_container(node, resolve=True)

@@ -1,0 +1,68 @@
+"""The callback through which a running trial talks to its sweep."""
+
+import time
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from runner.terminal import log, number
+
+if TYPE_CHECKING:
+    from runner.engine.step import Step
+    from runner.engine.training import Training
+
+PROGRESS_SECONDS = 0.25
+
+
+class Progress(NamedTuple):
+    fraction: float | None
+    text: str
+
+
+class Score(NamedTuple):
+    """The trial waits for the answer: whether it is pruned."""
+
+    evaluation: int  # Counted from 1, since steps differ with the batch size.
+    loss: float  # The monitored score, negated if higher is better.
+
+
+class Watcher:
+    every_process = False
+
+    def __init__(self, connection: Connection, prunable: bool) -> None:
+        self._connection, self._prunable = connection, prunable
+        self._next, self._latest = 0.0, ""
+
+    def start(self, training: "Training") -> None:
+        self._monitor, self._folder = training.keeper.monitor, training.keeper.folder
+        self._count = 0
+        if self._monitor:
+            self._folder.describe(monitor=self._monitor.name, mode=self._monitor.mode)
+
+    def __call__(self, step: "Step") -> None:
+        if step.scheduled and self._monitor:
+            score = step.of_scheduled().get(self._monitor.name)
+            if isinstance(score, float):
+                self._scored(step, self._monitor.name, score, self._monitor.mode)
+        if (now := time.monotonic()) >= self._next:
+            self._next = now + PROGRESS_SECONDS
+            text = self._latest or f"step {step.progress.step}"
+            self._connection.send(Progress(step.training.fraction_done(), text))
+
+    def _scored(self, step: "Step", name: str, score: float, mode: str) -> None:
+        self._count, self._latest = self._count + 1, f"{name} {number(score)}"
+        if self._prunable and not step.final:
+            self._connection.send(Score(self._count, as_loss(score, mode)))
+            if self._connection.recv():
+                log.info("Pruned: other trials were better at this point.")
+                self._folder.describe(pruned=True)
+                step.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self._count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._count = state["count"]
+
+
+def as_loss(score: float, mode: str) -> float:
+    return -score if mode == "max" else score
