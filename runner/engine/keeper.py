@@ -8,6 +8,7 @@ from runner.engine.duration import Progress
 from runner.engine.learner import Learner
 from runner.engine.nonfinite import NonFinite, total_norm
 from runner.engine.settings import Checkpoints
+from runner.errors import UserError
 from runner.metrics.direction import Monitor
 from runner.metrics.tally import Score
 from runner.store.checkpoint import Checkpoint, Content, Weights
@@ -46,10 +47,7 @@ class Keeper:
             self._as_built.apply(own["carried"], self._world.to_device)
             training.callbacks.load_state_dict(own["callbacks"])
             self.saved_step, self._saved_seconds = training.progress.step, training.progress.seconds
-        owners = {name: part.state_dict() for name, part in training.parts().items()}
-        owners |= {f"callbacks.{n}": state for n, state in training.callbacks.state_dict().items()}
-        for owner, state in owners.items():
-            check_saveable(state, owner)
+        _check_saveable(training.state_dict(), training.callbacks.state_dict())
         if self._world.is_main:
             self.folder.journal.skip_recorded(training.progress.step)
 
@@ -84,9 +82,14 @@ class Keeper:
             raise NonFinite(f"The weights overflowed by step {step}. Lower optimizer.lr.")
         if self._shelf:
             self._shelf.wait()  # So that at most one copy is in memory.
-        own = {"carried": self._as_built.changes(), "callbacks": training.callbacks.state_dict()}
+        own: dict[str, Any] = {
+            "carried": self._as_built.changes(),
+            "callbacks": training.callbacks.state_dict(),
+        }
+        shared = training.state_dict()
+        _check_saveable(shared, own["callbacks"])
         state = {
-            "training": learner.collect(training.state_dict()),
+            "training": learner.collect(shared),
             "processes": self._world.gather(snapshot(own)),
             "frozen": {n for n, p in learner.named_parameters().items() if not p.requires_grad},
         }
@@ -114,3 +117,15 @@ class Keeper:
     def weights_at(self, step: int) -> Weights:
         self.wait()
         return self._world.from_main(lambda: Checkpoint.at(self.folder, step, False).weights())
+
+
+def _check_saveable(shared: Mapping[str, Any], callbacks: Mapping[str, Any]) -> None:
+    try:
+        check_saveable((shared, callbacks), "training")
+    except UserError:
+        for owner, state in {
+            **shared,
+            **{f"callbacks.{n}": s for n, s in callbacks.items()},
+        }.items():
+            check_saveable(state, owner)
+        raise

@@ -46,7 +46,7 @@ class Training:
     consistent: bool = True
 
     def __post_init__(self) -> None:
-        self.window = Window(self.learner.world)
+        self.window, self._skips_recorded = Window(self.learner.world), 0
         limit = self.settings.max_time
         self.max_seconds = None if limit is None else Duration.parse("max_time", limit).amount
 
@@ -147,6 +147,8 @@ class Training:
             step.evaluated = self.evaluations.seconds
             self._resumed_at = perf_counter()
         self.consistent, self.open_step = False, None
+        if self.guard.skipped > self._skips_recorded:
+            step.metrics["skipped_steps"] = self._skips_recorded = self.guard.skipped
         self.callbacks(step)
         self.schedule.advance(progress, step.of_scheduled())
         stopped, signal_number = self.learner.world.agree(progress.stopped, self.stop.number)
@@ -188,5 +190,5 @@ class Training:
         for name, part in self.parts().items():
             part.load_state_dict(state[name])
         self.progress, self.open_step = Progress(**state["progress"]), state["open_step"]
-        self.guard.skipped = state["skipped"]
+        self.guard.skipped = self._skips_recorded = state["skipped"]
         self.learner.tell_step(self.progress.step)

@@ -2,7 +2,10 @@
 
 import collections
 import copy
+import copyreg
 import io
+import pickle
+import re
 import pathlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.errors import UserError, listed
+from runner.errors import UserError
 
 # Inert containers that state often holds, beyond those that torch allows by itself.
 HARMLESS: list[Any] = [
@@ -28,6 +31,16 @@ HARMLESS: list[Any] = [
     np.float64(0).__reduce__()[0],
     *{type(np.dtype(code)) for code in "?bhilqBHILQefdSU"},
 ]
+
+
+class _Pickling:
+    """Writes two containers as constructor calls, since torch's safe loader cannot fill them."""
+
+    class Pickler(pickle.Pickler):
+        dispatch_table = copyreg.dispatch_table | {
+            collections.deque: lambda d: (type(d), (list(d), d.maxlen)),
+            collections.defaultdict: lambda d: (type(d), (d.default_factory, dict(d))),
+        }
 
 
 def map_tensors(convert: Callable[[Tensor], Any], value: Any, other: Any = None) -> Any:
@@ -52,22 +65,21 @@ def check_saveable(state: Any, owner: str) -> None:
     """Refuse now what could be saved but never loaded again."""
     buffer = io.BytesIO()
     try:
-        torch.save(map_tensors(lambda tensor: None, state), buffer)
-        buffer.seek(0)
+        torch.save(map_tensors(lambda tensor: None, state), buffer, _Pickling)
         with _allowing_harmless():
-            refused = torch.serialization.get_unsafe_globals_in_checkpoint(buffer)
+            torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
     except Exception as error:
-        refused = [f"something that cannot be saved ({error})"]
-    if refused:
+        named = re.search(r"GLOBAL (\S+)", str(error))
         raise UserError(
-            f"The state of {owner} holds {listed(refused)}. A checkpoint never loads code, so have "
-            "state_dict return only tensors, arrays, numbers, texts, and lists and dicts of these."
-        )
+            f"The state of {owner} holds {named[1] if named else 'an object'}, and a checkpoint "
+            "never loads code. Have state_dict return only tensors, arrays, numbers, texts, and "
+            "lists and dicts of these."
+        ) from error
 
 
 def save_state(state: Any, path: Path) -> None:
     with path.open("wb") as file:  # Through a file object, a full disk raises a plain OSError.
-        torch.save(state, file)
+        torch.save(state, file, _Pickling)
 
 
 def load_state(path: Path, mmap: bool = False) -> Any:

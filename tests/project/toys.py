@@ -101,7 +101,7 @@ class Tagging:
         self.pause = pause
 
     def __call__(self, model, batch):
-        time.sleep(self.pause)
+        time.sleep(self.pause + float(os.environ.get("PAUSE", 0)))
         logits, mask = model(batch["tokens"], batch["tokens_mask"]), batch["tags_mask"]
         total = F.cross_entropy(logits.transpose(1, 2).float(), batch["tags"], reduction="sum")
         if "SEEN" in os.environ:

@@ -1,0 +1,181 @@
+"""Scores are exact, windows are fair, and evaluation leaves no trace."""
+
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import toys
+from harness import assert_same_weights, points, weights
+from reference import fit, plain_scores, tagger
+from torch import nn
+
+import runner
+from runner import Checkpoints, Evaluator, Mean, UserError
+
+UNRANKED = Checkpoints(monitor=None)
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 32])
+def test_a_full_pass_equals_one_example_at_a_time(tmp_path, batch_size):
+    model = tagger()
+    done = fit(tmp_path, model=model, evaluator={"val": Evaluator(batch_size=batch_size)})
+    expected = plain_scores(model, toys.load()["val"])
+    assert done["metrics"]["val/accuracy"] == expected["accuracy"]
+    assert done["metrics"]["val/loss"] == pytest.approx(expected["loss"], rel=1e-6)
+
+
+def numbers(values):
+    return [{"value": float(value)} for value in values]
+
+
+def seen_by(tmp_path, split, evaluator, steps, field="value"):
+    """The values that each evaluation scored, the trial before step 1 first."""
+    calls = {}
+
+    def task(model, batch):
+        if not model.training:
+            calls.setdefault(task.step, []).extend(batch[field].tolist())
+        return {"loss": Mean(model.weight.sum() * 0 + batch[field].sum(), len(batch[field]))}
+
+    task.step = 0
+    dataset = {"train": split, "val": split}
+    options = {"dataset": dataset, "evaluator": {"val": evaluator}, "checkpoints": UNRANKED}
+    fit(
+        tmp_path,
+        {"max_steps": steps, "max_epochs": None},
+        model=nn.Linear(1, 1),
+        task=task,
+        **options,
+    )
+    return list(calls.values())
+
+
+def test_the_mean_is_over_examples_not_batches(tmp_path):
+    seen_by(tmp_path, numbers([1, 1, 1, 1, 6]), Evaluator(batch_size=4), 1)
+    assert points(tmp_path, "val/loss") == [(1, 2.0)]
+
+
+def test_a_periodic_evaluator_keeps_its_place_and_wraps(tmp_path):
+    evaluator = Evaluator(every="1step", batch_size=1, batches=3)
+    trial, *windows = seen_by(tmp_path, numbers(range(5)), evaluator, 4)
+    assert trial == [0, 1]
+    assert windows == [[0, 1, 2], [3, 4, 0], [1, 2, 3], [4, 0, 1]]
+    assert [step for step, _ in points(tmp_path, "val/loss")] == [1, 2, 3, 4]
+
+
+def test_a_window_never_scores_an_example_twice(tmp_path):
+    evaluator = Evaluator(every="1step", batch_size=2, batches=9)
+    assert seen_by(tmp_path, numbers(range(5)), evaluator, 2)[1:] == [[0, 1, 2, 3, 4]] * 2
+
+
+def sorted_by_length():
+    split = toys.Sentences(240, 0)
+    split.rows.sort(key=len)
+    return split
+
+
+def test_windows_over_data_sorted_by_length_are_fair_and_cover_it(tmp_path):
+    evaluator = Evaluator(every="1step", batch_size=20, batches=3)
+    windows = seen_by(tmp_path, sorted_by_length(), evaluator, 4, "index")[1:]
+    assert sorted(index for window in windows for index in window) == list(range(240))
+    assert all(95 < np.mean(window) < 145 for window in windows)
+
+
+def test_a_fixed_window_is_the_same_each_time(tmp_path):
+    evaluator = Evaluator(every="1step", batch_size=10, batches=2, fixed=True)
+    first, *others = seen_by(tmp_path, sorted_by_length(), evaluator, 3, "index")[1:]
+    assert len(set(first)) == 20
+    assert others == [first, first]
+
+
+class Restless(toys.Tagger):
+    """Changes all that it can in every forward, whatever its mode."""
+
+    def __init__(self):
+        super().__init__(20, 4, dropout=0.3, batch_norm=True)
+        self.embed.max_norm = 1.0
+        self.register_buffer("calls", torch.zeros(()))
+        self.memory, self.history, self.count = None, [], 0
+        self.own = torch.Generator().manual_seed(1)
+
+    def forward(self, tokens, mask):
+        logits = super().forward(tokens, mask)
+        self.calls += 1
+        self.count += 1
+        self.history.append(len(tokens))
+        noise = (
+            torch.rand(()) + np.random.rand() + random.random() + torch.rand((), generator=self.own)
+        )
+        drift = noise + self.calls.item() + self.count + sum(self.history)
+        earlier, self.memory = self.memory, logits.detach().mean((0, 1))
+        return logits * (1 + drift / 1000) + (0 if earlier is None else earlier)
+
+
+def restless():
+    torch.manual_seed(0)
+    return Restless()
+
+
+def test_evaluation_leaves_no_trace_on_training(tmp_path):
+    often = {"val": Evaluator(every="1step"), "window": Evaluator(every="2steps", batches=1)}
+    for name, evaluator in {"never": {}, "often": often}.items():
+        fit(
+            tmp_path / name,
+            {"test_split": None},
+            model=restless(),
+            dataset=toys.load(noise=0.3),
+            evaluator=evaluator,
+            checkpoints=UNRANKED,
+        )
+    assert_same_weights(weights(tmp_path / "often"), weights(tmp_path / "never"))
+
+
+def test_what_a_model_carries_continues_after_a_resume(tmp_path):
+    fit(tmp_path / "whole", model=restless())
+    fit(tmp_path / "parts", {"max_steps": 5}, model=restless())
+    fit(tmp_path / "parts", model=restless())
+    assert_same_weights(weights(tmp_path / "parts"), weights(tmp_path / "whole"))
+
+
+def test_a_faulty_evaluator_shows_before_the_first_step(tmp_path):
+    class Faulty(toys.Tagging):
+        def evaluate(self, model, batch):
+            raise KeyError("label")
+
+    task = Faulty()
+    with pytest.raises(KeyError):
+        fit(tmp_path, task=task)
+    assert task.step == 0
+
+
+def test_the_test_split_is_scored_on_the_best_checkpoint(tmp_path):
+    model = tagger()
+    worst = Checkpoints(mode="max")
+    optimizer = partial(runner.AdamW, lr=0.05)
+    done = fit(tmp_path, {"max_epochs": 3}, model=model, checkpoints=worst, optimizer=optimizer)
+    assert done["best"]["step"] == 7
+    assert_same_weights(model.state_dict(), weights(tmp_path, "last"))
+    model.load_state_dict(weights(tmp_path, "best"))
+    expected = plain_scores(model, toys.load()["test"])["loss"]
+    assert points(tmp_path, "test/loss") == [(21, pytest.approx(expected, rel=1e-6))]
+
+
+@pytest.mark.parametrize(
+    ("monitor", "message"),
+    [
+        ("val/acuracy", "no evaluator reports that.*val/loss, val/accuracy"),
+        ("train/loss", "no evaluator reports that"),
+        ("window/loss", "rolling window"),
+        ("val/size", "checkpoints.mode=max"),
+    ],
+)
+def test_a_monitor_that_cannot_rank_is_refused(tmp_path, monitor, message):
+    def task(model, batch):
+        return toys.Tagging()(model, batch) | {"size": Mean(1, 1)}
+
+    evaluator = {"val": Evaluator(), "window": Evaluator(batches=1)}
+    with pytest.raises(UserError, match=message):
+        fit(tmp_path, task=task, evaluator=evaluator, checkpoints=Checkpoints(monitor=monitor))
+    assert not (tmp_path / "metrics.jsonl").exists()
