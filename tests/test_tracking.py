@@ -45,7 +45,7 @@ def test_a_run_arrives_with_its_description(view, tmp_path):
         | {f"p{n}": n for n in range(250)},
         config="password: '***'\n",
         tags={"command": "python -m runner seed=1", "git.commit": "abc123"},
-        packages={"torch": "2.13.0"},
+        packages={"torch": "2.13.0", "rich": "14.0"},
     )
     folder.config_path.write_text("password: hunter2\n")
     view.deliver(folder)
@@ -58,7 +58,8 @@ def test_a_run_arrives_with_its_description(view, tmp_path):
     assert run.data.tags["mlflow.source.git.commit"] == "abc123"
     assert run.data.tags["packages.torch"] == "2.13.0"
     assert view.points(folder) == journal_points(folder)
-    assert view.listing(folder) == ["config.yaml"]
+    assert view.listing(folder) == ["config.yaml", "packages.txt"]
+    assert view.file(folder, "packages.txt").read_text() == "torch==2.13.0\nrich==14.0\n"
     assert view.file(folder, "config.yaml").read_text() == "password: '***'\n"
 
 

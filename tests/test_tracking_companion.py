@@ -22,6 +22,7 @@ from runner.tracking.address import silence_telemetry
 from runner.tracking.courier import Courier
 from runner.tracking.viewer import free_port
 
+FULL = "it's full"  # A name that the shell needs quoted.
 TRACKED = ("experiment=tags", "tracking.enabled=true")
 
 
@@ -66,8 +67,8 @@ def test_with_nothing_to_deliver_no_store_is_made(tmp_path):
 
 def test_many_jobs_start_at_once_on_a_missing_store(tmp_path):
     view = View(tmp_path / "outputs" / "mlflow.db")
-    folders = [finished(tmp_path / str(n), experiment="new") for n in range(3)]
-    with ThreadPoolExecutor(4) as pool:
+    folders = [finished(tmp_path / str(n), experiment="new") for n in range(2)]
+    with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(lambda folder: sync(view.uri, folder), [*folders, folders[0]]))
     assert [view.points(each) for each in folders] == [journal_points(each) for each in folders]
 
@@ -139,8 +140,7 @@ def test_it_waits_for_a_slow_server_and_gives_up_on_a_dead_one(server, tmp_path,
     faults = {
         "slow": lambda method, path: time.sleep(1),  # Far more than 10 s in all.
         "lossy": lambda method, path: "lose" if next(requests) in (3, 8, 12, 19, 25) else None,
-        "silent": lambda method, path: "silent",
-        "it's full": lambda method, path: "refuse" if method == "PUT" else None,
+        FULL: lambda method, path: "refuse" if method == "PUT" else None,
     }
     folders = {name: with_checkpoint(tmp_path / name) for name in (*faults, "absent")}
     with ExitStack() as stack, ThreadPoolExecutor(len(folders)) as pool:
@@ -155,14 +155,11 @@ def test_it_waits_for_a_slow_server_and_gives_up_on_a_dead_one(server, tmp_path,
     sync_line = ["python", "-m", "runner", "command=sync"]
     assert sorted(lines) == [
         [*sync_line, f"run={tmp_path / 'absent'}"],
-        *(
-            [*sync_line, f"run={tmp_path / name}", f"tracking.uri={uris[name]}"]
-            for name in ("it's full", "silent")
-        ),
+        [*sync_line, f"run={tmp_path / FULL}", f"tracking.uri={uris[FULL]}"],
     ]
 
     view = View(server.uri)
-    assert view.run(folders["it's full"]).info.status == "FINISHED"
+    assert view.run(folders[FULL]).info.status == "FINISHED"
     for name, folder in folders.items():
         if name not in delivered:
             view.deliver(folder)

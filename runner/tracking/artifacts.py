@@ -144,8 +144,14 @@ class Artifacts:
 FOLDERS = {"table": ("tables", ".json"), "text": ("texts", ".txt"), "matrix": ("pictures", ".png")}
 
 
-def summaries_in(folder: RunFolder) -> dict[str, bytes]:
-    found = {}
+def documents_of(folder: RunFolder, description: dict[str, Any]) -> dict[str, bytes]:
+    """The small files that describe a run, by name."""
+    packages = description.get("packages") or {}
+    texts = {
+        "config.yaml": description.get("config"),  # The folder's own file may hold secrets.
+        "packages.txt": "".join(f"{name}=={version}\n" for name, version in packages.items()),
+    }
+    found = {name: text.encode(errors="backslashreplace") for name, text in texts.items() if text}
     for name in SUMMARIES:
         with suppress(FileNotFoundError):
             found[name] = (folder.path / name).read_bytes()

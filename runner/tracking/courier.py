@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.store.folder import RunFolder
-from runner.store.journal import read_journal
 from runner.store.secrets import masked
 from runner.tracking.address import DEFAULT_URI, resolve_uri
+from runner.tracking.pending import has_entry
 from runner.tracking.progress import PATIENCE_SECONDS
 
 log = logging.getLogger("runner")
@@ -151,10 +151,6 @@ class Companion:
     def close(self) -> None:
         self._requests.close()
         self._replies.close()
-
-
-def has_entry(folder: RunFolder) -> bool:
-    return folder.is_run() and any(True for _ in read_journal(folder.journal.path))
 
 
 def close_inherited_pipes() -> None:

@@ -11,11 +11,11 @@ from mlflow.entities import Run
 
 from runner.errors import UserError, listed
 from runner.store.folder import RunFolder
-from runner.tracking.artifacts import Artifacts, summaries_in
-from runner.tracking.courier import has_entry
+from runner.tracking.artifacts import Artifacts, documents_of
 from runner.tracking.cursor import fingerprint
 from runner.tracking.labels import new_labels
 from runner.tracking.names import LONGEST_KEY, digest, fitted
+from runner.tracking.pending import has_entry
 from runner.tracking.points import Points
 from runner.tracking.reading import Reading
 from runner.tracking.store import BOOKKEEPING, ID_TAG, Store, is_active
@@ -113,9 +113,8 @@ class Delivery:
         )
 
     def _update(self, run: Run, description: dict[str, Any]) -> bool:
-        store, journal, files = self._store, self.folder.journal.path, summaries_in(self.folder)
-        if config := description.get("config"):  # The folder's own config.yaml may hold secrets.
-            files["config.yaml"] = config.encode(errors="backslashreplace")
+        store, journal = self._store, self.folder.journal.path
+        files = documents_of(self.folder, description)
 
         def version(offset: int, status: str) -> str:
             return digest((offset, fingerprint(journal, offset), status, description, files))

@@ -9,6 +9,7 @@ from runner.tracking.names import LONGEST_PARAM, LONGEST_TAG, fitted, key_for
 from runner.tracking.reading import Reading
 
 CHANGED = "changed."
+MAIN_PACKAGES = ("python", "torch", "exact_runner")  # The artifact packages.txt has them all.
 OWN_PREFIXES = ("mlflow.", "runner.", "packages.", CHANGED)
 
 
@@ -20,7 +21,8 @@ def new_labels(
     tags = own | {"mlflow.source.name": "runner"}
     if commit := own.get("git.commit"):
         tags["mlflow.source.git.commit"] = commit
-    tags |= {f"packages.{name}": v for name, v in (description.get("packages") or {}).items()}
+    packages = description.get("packages") or {}
+    tags |= {f"packages.{name}": packages[name] for name in MAIN_PACKAGES if name in packages}
     if reading.error or "runner.error" in run.data.tags:
         tags["runner.error"] = masked(reading.error)
     params = {}

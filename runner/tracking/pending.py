@@ -1,10 +1,16 @@
-"""Finding the run folders that `sync` and `ui` deliver."""
+"""Finding the run folders that have something to deliver."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from runner.store.folder import RunFolder
+from runner.store.journal import read_journal
+
+
+def has_entry(folder: RunFolder) -> bool:
+    """Whether work has begun. Until then, a folder has no run in MLflow."""
+    return folder.is_run() and any(True for _ in read_journal(folder.journal.path))
 
 
 def runs_under(root: Path) -> Iterator[RunFolder]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from runner.errors import UserError
 from runner.store.folder import RunFolder
 from runner.store.secrets import masked
-from runner.tracking.courier import has_entry
+from runner.tracking.pending import has_entry
 from runner.tracking.progress import Progress
 
 if TYPE_CHECKING:
