@@ -17,4 +17,5 @@ from .engine.update import Setup as Setup
 from .engine.update import Update as Update
 from .engine.world.collectives import gather as gather
 from .errors import UserError as UserError
+from .jobs.loading import load as load
 from .metrics import Mean as Mean

@@ -1,11 +1,13 @@
 """What was fitted on the data, kept with the run and reused from there."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
+from runner.datasets.outline import Outline, outline_of
 from runner.store.files import FORMAT, replacing
 from runner.store.folder import RunFolder
 from runner.store.state import check_saveable, load_state, save_state
@@ -19,11 +21,13 @@ class Fitted:
     """`states` holds builders' state dicts by config key, each with its `_target_`.
 
     `references` holds the plain values that `${ref:...}` took from the dataset, so that a model
-    gets its sizes again with the data gone or replaced.
+    gets its sizes again with the data gone or replaced. `outline` is the form of the examples of a
+    user's own dataset, so that new ones can be batched without it.
     """
 
     states: dict[str, tuple[str, Any]] = field(default_factory=dict)
     references: dict[str, Any] = field(default_factory=dict)
+    outline: Outline | None = None
 
     def __post_init__(self) -> None:
         self._owners: dict[str, tuple[str, Any]] = {}
@@ -33,7 +37,7 @@ class Fitted:
         if not folder.fitted_path.exists():
             return cls()
         saved = load_state(folder.fitted_path)
-        return cls(saved["states"], saved["references"])
+        return cls(saved["states"], saved["references"], saved.get("outline"))
 
     def adopt(self, key: str, target: str, built: Any) -> None:
         """Give a new object its saved state, and remember to save the one that it has."""
@@ -48,14 +52,24 @@ class Fitted:
         if path.startswith("dataset.") and _is_small_and_plain(value):
             self.references[path] = value
 
+    def note_dataset(self, dataset: Any) -> None:
+        if type(dataset).__module__.startswith("runner."):
+            return  # These build with their files gone.
+        with suppress(Exception):  # Training does not need an outline, so it must not fail for one.
+            check_saveable(outline := outline_of(dataset), "dataset")
+            self.outline = outline
+
     def save(self, folder: RunFolder) -> None:
         states = {key: (target, each.state_dict()) for key, (target, each) in self._owners.items()}
         for key, state in states.items():
             check_saveable(state, key)
-        if states or self.references:
+        Fitted(states, self.references, self.outline).write(folder)
+
+    def write(self, folder: RunFolder) -> None:
+        content = {"states": self.states, "references": self.references, "outline": self.outline}
+        if any(content.values()):
             with replacing(folder.fitted_path) as draft:
-                content = {"format": FORMAT, "states": states, "references": self.references}
-                save_state(content, draft)
+                save_state({"format": FORMAT} | content, draft)
 
 
 def _stateful(key: str, built: Any) -> Iterator[tuple[str, Any]]:
@@ -69,4 +83,6 @@ def _stateful(key: str, built: Any) -> Iterator[tuple[str, Any]]:
 def _is_small_and_plain(value: Any) -> bool:
     if type(value) in (list, tuple):
         return len(value) <= 10_000 and all(map(_is_small_and_plain, value))
+    if type(value) is dict:
+        return _is_small_and_plain(list(value.items()))
     return value is None or type(value) in (bool, int, float, str)

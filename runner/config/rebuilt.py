@@ -67,8 +67,8 @@ class Rebuilt:
         nodes = self.values["evaluator"]
         for name in sorted(nodes, key=lambda name: name != split):
             if nodes[name]["split"] == split and nodes[name]["batches"] is None:
-                return self.graph[f"evaluator.{name}"]  # type: ignore[no-any-return]
-        like = next(iter(nodes.values()), {})
+                return self.graph[f"evaluator.{name}"]
+        like: dict[str, Any] = next(iter(nodes.values()), {})
         return Evaluator(split=split, **{k: like[k] for k in ("batch_size", "sort") if k in like})
 
     def load(self, trained: Trained) -> None:
@@ -83,13 +83,13 @@ class Rebuilt:
             self._as_built = learner.carried()
         self._as_built.restore()
         # Before the weights, whose buffers may be averaged ones where these are the live ones.
-        self._as_built.apply(self._own(trained.carried), self.world.to_device)
+        self._as_built.apply(self.own_part_of(trained.carried), self.world.to_device)
         learner.load_weights(weights)
         if own_task and trained.task_state is not None:
             learner.task.load_state_dict(trained.task_state)  # type: ignore[attr-defined]
         learner.tell_step(trained.step)
 
-    def _own(self, carried: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
+    def own_part_of(self, carried: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
         """Holders are numbered: the learner's container, the model's modules, then the task's."""
         learner = self.learner
         if "model" in self.replaced:

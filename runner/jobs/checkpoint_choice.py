@@ -124,7 +124,7 @@ def _steps(folder: RunFolder, choice: re.Match[str]) -> list[int]:
 
 def _ranking(folder: RunFolder) -> list[int]:
     """The steps of the k best, best first."""
-    best = []
+    best: list[dict[str, Any]] = []
     for entry, _ in read_journal(folder.journal.path):
         best = entry["checkpoints"]["best"] if "checkpoints" in entry else best
     return [entry["step"] for entry in best]

@@ -1,12 +1,15 @@
 """Building a run's objects again, with all that it fitted on its data."""
 
+from pathlib import Path
 from typing import Any
 
+from runner.batching.source import Source
 from runner.config.fitted import Fitted
 from runner.config.keys import leaves
 from runner.config.rebuilt import Rebuilt
 from runner.config.saved import load_config
 from runner.engine.world.world import World
+from runner.jobs.starting_weights import initialise
 from runner.store.folder import RunFolder
 from runner.terminal import log
 
@@ -20,6 +23,14 @@ def rebuilt(values: dict[str, Any], folder: RunFolder | None, world: World) -> R
     """
     fitted, replaced = world.from_main(lambda: _saved(values, folder))
     return Rebuilt(values, fitted, world, replaced)
+
+
+def start_as_configured(objects: Rebuilt, source: Source) -> None:
+    """With no checkpoint: the weights that the model was built with, or those of `init=`."""
+    objects.learner.materialise(source)
+    if (start := objects.values["init"]) is not None:
+        initialise(objects.learner, Path(str(start)), objects.values["init_ignore"])
+    objects.learner.start_from_main()
 
 
 def _saved(values: dict[str, Any], folder: RunFolder | None) -> tuple[Fitted, set[str]]:

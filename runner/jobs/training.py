@@ -81,23 +81,22 @@ class TrainingJob:
         )
         save_config(self.folder, self.config)
 
+    def _starting_point(self) -> tuple[Path, bool, Path | None]:
+        """The folder, whether it is blank, and `init` unless a checkpoint has taken its place."""
+        init, resumes = self.values["init"], any(self.folder.checkpoints_path.glob("step-*"))
+        start = None if resumes or init is None else Path(str(init))
+        return self.folder.path, self.folder.is_blank(), start
+
     def _train(self, world: "World") -> None:
         from runner.config.fitted import Fitted
         from runner.config.graph import Graph
         from runner.config.objects import experiment_objects
         from runner.jobs.starting_weights import initialise
 
-        path = world.from_main(lambda: self.folder.path)
+        path, blank, start = world.from_main(self._starting_point)
         folder = self.folder if world.is_main else RunFolder(path)
-        fresh, start = (
-            world.from_main(lambda: not any(folder.checkpoints_path.glob("step-*"))),
-            None,
-        )
-        if fresh and self.values["init"] is not None:
-            start = Path(str(self.values["init"]))
         # The weights of another run go with its vocabulary and label names.
         source = RunFolder(start) if start else folder
-        blank = world.from_main(folder.is_blank)
         states = world.from_main(lambda: {} if blank and not start else Fitted.of(source).states)
         graph = Graph(self.values, Fitted(states))
         objects = experiment_objects(graph)
@@ -108,6 +107,7 @@ class TrainingJob:
             )
 
         def ready() -> None:
+            graph.fitted.note_dataset(objects["dataset"])
             graph.fitted.save(folder)
             if not blank:
                 self._describe()

@@ -9,8 +9,16 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from runner.errors import UserError
-from runner.store.checkpoint import MANIFEST, Checkpoint, Damaged, Weights
+from runner.errors import UserError, listed
+from runner.store.checkpoint import (
+    MANIFEST,
+    Checkpoint,
+    Content,
+    Damaged,
+    Weights,
+    write_checkpoint,
+)
+from runner.store.folder import RunFolder
 from runner.store.state import load_state
 from runner.terminal import log
 
@@ -29,6 +37,14 @@ class Trained:
     task_state: Any = None
     averaged: list[int] = field(default_factory=list)  # The steps, if this is their average.
 
+    @property
+    def label(self) -> str:
+        return (
+            f"the average of steps {listed(self.averaged)}"
+            if self.averaged
+            else f"step {self.step}"
+        )
+
 
 def read_trained(path: Path) -> Trained:
     """From a checkpoint's folder or from a weights file."""
@@ -46,10 +62,18 @@ def read_trained(path: Path) -> Trained:
     raise Pruned(f"{path} was pruned before it could be read.")
 
 
+def write_trained(path: Path, trained: Trained) -> None:
+    """Fill a new folder with a checkpoint that stands alone, and has no optimizer to resume."""
+    state = {"processes": [{"carried": trained.carried}], "training": {"task": trained.task_state}}
+    content = Content(trained.weights, state, frozen=set())
+    write_checkpoint(path, RunFolder(path.parent), content, step=trained.step)
+
+
 def average_of(several: Iterable[Trained]) -> Trained:
     """The mean of the floating tensors. All else, such as integer buffers, is the latest step's."""
     sums: dict[tuple[str, str], Tensor] = {}
-    steps, latest = [], None
+    steps: list[int] = []
+    latest = None
     for each in several:
         shapes = _shapes(each)
         if latest and shapes != _shapes(latest):
@@ -101,7 +125,7 @@ def _from_checkpoint(path: Path) -> Trained:
 
 def _state_dict_in(path: Path) -> dict[str, Any]:
     try:
-        state = load_file(path) if path.suffix == ".safetensors" else load_state(path)
+        state: Any = load_file(path) if path.suffix == ".safetensors" else load_state(path)
     except Exception as error:
         raise UserError(
             f"{path} cannot be read as weights without running code ({type(error).__name__}). "
@@ -109,4 +133,4 @@ def _state_dict_in(path: Path) -> dict[str, Any]:
         ) from error
     if not isinstance(state, dict):
         raise UserError(f"{path} holds a {type(state).__name__}, not a state dict.")
-    return state.get("state_dict", state)  # type: ignore[no-any-return]
+    return state.get("state_dict", state)

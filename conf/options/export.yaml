@@ -1,0 +1,4 @@
+# @package _global_
+export:
+  register: null  # a name in the MLflow model registry
+  include: []  # files or folders that the model needs, besides its modules

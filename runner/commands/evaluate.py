@@ -1,0 +1,64 @@
+"""Score checkpoints of `run=`, or with no run the configured model as it is."""
+
+import os
+import sys
+import time
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from runner.config.validation import validated
+from runner.engine.duration import Duration
+from runner.errors import UserError
+from runner.jobs.evaluation import EvaluationJob
+from runner.jobs.outputs import rows_output
+from runner.jobs.record import delivering
+from runner.jobs.trained_run import named_run, use_store_of
+from runner.settings import check_type
+from runner.store.folder import RunFolder
+from runner.store.secrets import masked
+from runner.terminal import log
+
+START_PATIENCE_SECONDS = 60
+RESTARTED = "RUNNER_WATCH_RESTARTED"
+
+
+def run(config: DictConfig) -> None:
+    check_type("watch", config.watch, bool)
+    patience = _prepare_to_watch(config) if config.watch else None
+    parent = named_run(config, unused=("input",))
+    use_store_of(parent, config)
+    values = validated(config)
+    output = None if config.output is None else rows_output(config, parent)
+    job = EvaluationJob(parent, config, values, _overrides(), output, patience)
+    with delivering(config) as courier:
+        job.run(courier.follow) if courier else job.run()
+
+
+def _overrides() -> str:
+    """What tells this evaluation from the run's others."""
+    typed = HydraConfig.get().overrides.task
+    telling = (each for each in typed if not each.startswith(("command=", "run=", "output=", "~")))
+    return " ".join(map(masked, telling))
+
+
+def _prepare_to_watch(config: DictConfig) -> float:
+    """Check the settings, wait for a run that is only now starting, and give the patience."""
+    if config.run is None:
+        raise UserError("watch=true follows a run. Add run=FOLDER.")
+    if config.checkpoint not in (None, "all"):
+        raise UserError("watch=true scores every checkpoint. Leave out checkpoint=.")
+    patience = Duration.parse("evaluate.patience", config.evaluate.patience)
+    if patience.unit != "second":
+        raise UserError("evaluate.patience must be a time, such as 10min.")
+    folder, deadline = RunFolder(str(config.run)), time.monotonic() + START_PATIENCE_SECONDS
+    if not folder.is_run():
+        log.info("Waiting up to %d s for a run to start in %s.", START_PATIENCE_SECONDS, config.run)
+    while not (folder.is_run() and "origin" in folder.description()):
+        if time.monotonic() > deadline or folder.result_path.exists():
+            return patience.amount
+        time.sleep(0.1)
+    if HydraConfig.get().job.config_name != "saved_run" and RESTARTED not in os.environ:
+        # The run's config did not exist yet when this command's was composed.
+        os.execve(sys.executable, sys.orig_argv, os.environ | {RESTARTED: "1"})
+    return patience.amount

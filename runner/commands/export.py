@@ -1,0 +1,52 @@
+"""Write a run as an MLflow model, and register it if asked to."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from runner.config.validation import validated
+from runner.engine.world import Placement
+from runner.errors import UserError
+from runner.jobs.folders import shown
+from runner.jobs.outputs import safe_output
+from runner.jobs.processes import import_engine
+from runner.jobs.trained_run import named_run, use_store_of
+from runner.terminal import log
+
+
+def run(config: DictConfig) -> None:
+    folder, name = named_run(config, unused=("input", "split", "watch")), config.export.register
+    if folder is None:
+        raise UserError("command=export needs a trained run. Add run=FOLDER.")
+    if config.output is None and name is None:
+        raise UserError("Say where to write, as in output=model/, or add export.register=NAME.")
+    use_store_of(folder, config)
+    values = validated(config)
+    if not Placement.from_environment().is_main:
+        return
+    import_engine()
+    from runner.config.saved import origin_of
+    from runner.engine.world import World
+    from runner.export.bundle import Bundle, serving_config
+    from runner.export.model import check_destination, write_model
+    from runner.jobs.checkpoint_choice import one_trained
+    from runner.jobs.rebuilding import rebuilt
+
+    with ExitStack() as stack:
+        if config.output is None:
+            output = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
+        else:
+            check_destination(output := safe_output(config, folder))
+        trained = one_trained(folder, config.checkpoint)
+        objects = rebuilt(serving_config(values), folder, World("cpu", Placement()))
+        bundle = Bundle(objects, trained, config, origin_of(folder))
+        write_model(output, bundle, folder)
+        if config.output is not None:
+            log.info("Exported %s to %s", trained.label, shown(output))
+        if name is not None:
+            from runner.export.registry import register
+
+            version = register(output, str(name), folder, trained.step, config.tracking.uri)
+            log.info("Registered as models:/%s/%s", name, version)

@@ -1,0 +1,86 @@
+"""Write a prediction for each example of a split, or of `input=FILE`."""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import DictConfig
+
+from runner.config.validation import validated
+from runner.errors import UserError, listed
+from runner.jobs.folders import shown
+from runner.jobs.outputs import rows_output
+from runner.jobs.processes import on_every_process
+from runner.jobs.trained_run import named_run
+from runner.store.folder import RunFolder
+from runner.store.rows import Rows, write_rows
+from runner.terminal import log
+
+if TYPE_CHECKING:
+    from runner.batching.source import Source
+    from runner.config.rebuilt import Rebuilt
+    from runner.engine.world import World
+
+
+def run(config: DictConfig) -> None:
+    folder = named_run(config, unused=("watch",))
+    values = validated(config)
+    if folder is None and config.checkpoint is None:
+        log.warning("There is no run=, so the configured model predicts as it is built.")
+    if config.output is None:
+        raise UserError("Say where to write, as in output=predictions.jsonl (or .csv, .parquet).")
+    if config.input is not None and config.split is not None:
+        raise UserError("Give split= or input=, not both.")
+    if config.input is not None and not Path(str(config.input)).expanduser().exists():
+        raise UserError(f"input={config.input} does not exist. Check the path.")
+    on_every_process(values, partial(_predict, config, values, folder, rows_output(config, folder)))
+
+
+def _predict(
+    config: DictConfig,
+    values: dict[str, Any],
+    folder: RunFolder | None,
+    output: Path,
+    world: "World",
+) -> None:
+    from runner.engine.prediction import predictions
+    from runner.jobs.checkpoint_choice import one_trained, run_behind
+    from runner.jobs.rebuilding import rebuilt, start_as_configured
+
+    checkpoint, trained = config.checkpoint, None
+    if folder or checkpoint is not None:
+        trained = world.from_main(lambda: one_trained(folder, checkpoint))
+    objects = rebuilt(values, run_behind(folder, checkpoint or values["init"]), world)
+    source = _source(config, objects)
+    objects.load(trained) if trained else start_as_configured(objects, source)
+    layers = config.predict.features or []
+    layers = [str(layers)] if isinstance(layers, str | int | float) else list(map(str, layers))
+    chunks = predictions(objects.learner, source, objects.evaluator(source.name), layers)
+    if not world.is_main:
+        deque(chunks, maxlen=0)
+        return
+    sizes: list[int] = []
+
+    def counted() -> Iterator[Rows]:
+        for rows in chunks:
+            sizes.append(len(rows))
+            yield rows
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_rows(output, counted())
+    weights = f" by {trained.label}" if trained else ""
+    log.info("Wrote %d predictions%s to %s", sum(sizes), weights, shown(output))
+
+
+def _source(config: DictConfig, objects: "Rebuilt") -> "Source":
+    if config.input is not None:
+        from runner.config.new_data import NewData
+
+        return NewData(objects, "read").read(Path(str(config.input)).expanduser())
+    sources = objects.sources
+    usual = (name for name in ("test", "val") if name in sources)
+    if (split := next(usual, None) if config.split is None else config.split) is None:
+        raise UserError(f"Give input=FILE, or split= one of {listed(sources.dataset.keys())}.")
+    return sources[str(split)]

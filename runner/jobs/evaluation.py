@@ -1,0 +1,172 @@
+"""One evaluation: scoring checkpoints, into a run folder of its own."""
+
+import itertools
+import os
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import DictConfig
+
+from runner.config.saved import save_config
+from runner.engine.world import Placement
+from runner.errors import UserError, listed
+from runner.jobs.folders import OUTPUTS, shown
+from runner.jobs.processes import on_every_process
+from runner.jobs.record import description_of, recorded
+from runner.store.folder import RunFolder
+from runner.store.rows import write_rows
+from runner.terminal import log, number, show_table
+
+if TYPE_CHECKING:
+    from runner.engine.world import World
+    from runner.store.trained import Trained
+
+EVALUATIONS = "evaluations"
+
+
+@dataclass
+class EvaluationJob:
+    """With no `parent`, the configured model is scored. `patience` is set only to watch."""
+
+    parent: RunFolder | None
+    config: DictConfig
+    values: dict[str, Any]
+    overrides: str
+    output: Path | None
+    patience: float | None
+    rows: list[dict[str, Any]] = field(default_factory=list)
+
+    def run(self, opened: Callable[[RunFolder], None] = lambda folder: None) -> None:
+        """`opened` is called once the job has its folder, as to have a courier follow it."""
+        if self.parent and self.patience is not None:
+            from runner.jobs.watching import Watch
+
+            self._watch = Watch(self.parent, self.patience)
+            self._watch.await_work()
+        with self._opening(opened) if Placement.from_environment().is_main else nullcontext():
+            on_every_process(self.values, self._evaluate)
+
+    @contextmanager
+    def _opening(self, opened: Callable[[RunFolder], None]) -> Iterator[None]:
+        folder = self.folder = _new_folder(self.parent)
+        described = description_of(folder, self.config, "evaluate")
+        described["name"] = f"evaluate {self.overrides}".strip()
+        described["tags"]["overrides"] = self.overrides
+        described["params"] |= {key: str(self.config[key]) for key in ("checkpoint", "split")}
+        parent = self.parent and os.path.relpath(self.parent.path.resolve(), folder.path.resolve())
+        try:
+            with folder.hold():
+                folder.describe(**described, parent=parent)
+                save_config(folder, self.config)
+                opened(folder)
+                with recorded(folder, keep_refusal=False):
+                    yield
+                    folder.end("finished")
+        finally:
+            if not folder.journal.path.exists():  # A mistake in the command leaves nothing behind.
+                folder.clear()
+                folder.lock_path.unlink(missing_ok=True)
+                with suppress(OSError):
+                    folder.path.rmdir()
+                    folder.path.parent.rmdir()
+
+    def _evaluate(self, world: "World") -> None:
+        from runner.jobs.checkpoint_choice import run_behind
+        from runner.jobs.rebuilding import rebuilt, start_as_configured
+
+        checkpoint = self.config.checkpoint
+        chosen = self._on_all(world) if self.parent or checkpoint is not None else iter([None])
+        first = next(chosen)  # A choice that names nothing is refused before any data is read.
+        weights_of = run_behind(self.parent, checkpoint or self.values["init"])
+        objects = rebuilt(self.values, weights_of, world)
+        splits = self._splits(objects.sources)
+        evaluators = {split: objects.evaluator(split) for split in splits}
+        sources = {split: objects.sources[split] for split in splits}
+        for trained in itertools.chain([first], chosen):
+            if trained:
+                objects.load(trained)
+            else:
+                start_as_configured(objects, sources[splits[0]])
+            if world.is_main and not self.rows:
+                self.folder.begin()
+            scores: dict[str, Any] = {}
+            for split, evaluator in evaluators.items():
+                scores |= evaluator(objects.learner, sources[split]).compute(f"{split}/")
+            if world.is_main:
+                self._record(trained, scores)
+        if world.is_main:
+            self._write()
+            self._show()
+
+    def _on_all(self, world: "World") -> Iterator["Trained"]:
+        """The main process reads. It also passes on each pause, so that no collective times out."""
+        from runner.jobs.checkpoint_choice import each_trained
+
+        if self.patience is None:
+            found: Iterator[Any] = each_trained(self.parent, self.config.checkpoint)
+        else:
+            found = self._watch.checkpoints()
+        trained: Any
+        while (trained := world.from_main(lambda: next(found, False))) is not False:
+            if trained is not None:
+                yield trained
+
+    def _splits(self, sources: Any) -> list[str]:
+        given = self.config.split
+        if given is None:
+            usual = [*(node["split"] for node in self.values["evaluator"].values()), "val", "test"]
+            names = [name for name in usual if name in sources][:1]
+        else:
+            names = [str(given)] if isinstance(given, str | int) else list(map(str, given))
+        if not names:
+            raise UserError(f"Name what to score with split=: {listed(sources.dataset.keys())}.")
+        return list(dict.fromkeys(names))
+
+    def _record(self, trained: "Trained | None", scores: dict[str, Any]) -> None:
+        numbers = {name: score for name, score in scores.items() if isinstance(score, float)}
+        step = trained.step if trained else 0
+        row: dict[str, Any] = {"step": step, "metrics": numbers}
+        if trained and trained.averaged:
+            row["averaged"] = trained.averaged
+            scores["averaged_steps"] = ", ".join(map(str, trained.averaged))
+        # Two choices may share a step, as a checkpoint and an average do, and one name cannot.
+        repeats = sum(earlier["step"] == step for earlier in self.rows)
+        prefix = f"choice{repeats + 1}/" if repeats else ""
+        self.folder.journal.record(step, {prefix + name: score for name, score in scores.items()})
+        self.rows.append(row)
+        if self.patience is not None:
+            log.info("step %d  %s", step, "  ".join(f"{k} {number(v)}" for k, v in numbers.items()))
+            self._write()
+
+    def _write(self) -> None:
+        if self.output:
+            self.output.parent.mkdir(parents=True, exist_ok=True)
+            write_rows(self.output, [self.rows])
+
+    def _show(self) -> None:
+        names = list(dict.fromkeys(name for row in self.rows for name in row["metrics"]))
+        lines = [
+            [
+                f"average of {listed(row['averaged'])}" if "averaged" in row else row["step"],
+                *(row["metrics"].get(name, "") for name in names),
+            ]
+            for row in self.rows
+        ]
+        show_table(lines, ["step", *names])
+        log.info("Recorded in %s", shown(self.folder.path))
+
+
+def _new_folder(parent: RunFolder | None) -> RunFolder:
+    """Inside the run that is scored, unless that cannot be written to."""
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    for home in [parent.path, OUTPUTS] if parent else [OUTPUTS]:
+        with suppress(OSError):
+            (home / EVALUATIONS / name).mkdir(parents=True)
+            return RunFolder(home / EVALUATIONS / name)
+    return RunFolder(tempfile.mkdtemp(prefix=f"{EVALUATIONS}-{name}-"))

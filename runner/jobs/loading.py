@@ -1,0 +1,38 @@
+"""`runner.load`: a run's model, in Python."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from torch import nn
+
+from runner.config.new_data import defer_dataset
+from runner.config.saved import load_config, origin_of
+from runner.config.validation import validated
+from runner.engine.world import Placement, World
+from runner.jobs.checkpoint_choice import one_trained
+from runner.jobs.rebuilding import rebuilt
+from runner.jobs.trained_run import trained_run
+
+
+def load(run: str | Path, checkpoint: Any = "best", device: str = "cpu") -> nn.Module:
+    """The run's own model with a checkpoint's weights, in evaluation mode.
+
+    `checkpoint` is "best", "last", a step, a path or "average", as on the command line.
+    """
+    folder = trained_run(run)
+    trained = one_trained(folder, checkpoint)
+    if (origin := str(origin_of(folder))) not in sys.path:
+        sys.path.append(origin)  # For good: the model's methods may import more of its modules.
+    saved = OmegaConf.create(load_config(folder) | {"tracking": {}, "callbacks": {}})
+    values = validated(saved) | {"trainer": {}, "task": {"_target_": f"{__name__}.no_task"}}
+    objects = rebuilt(values, folder, World(device, Placement()))
+    defer_dataset(objects)
+    objects.load(trained)
+    return objects.learner.model.eval()
+
+
+def no_task(model: nn.Module, batch: Any) -> Any:
+    """In place of the run's own, which may hold a teacher or need the data."""
+    return model(batch)

@@ -1,0 +1,56 @@
+"""Checking `output=` before any work, so that it replaces nothing that cannot be made again."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from runner.config.keys import leaves, looks_like_path, plain
+from runner.config.saved import load_config
+from runner.errors import UserError
+from runner.store.folder import RunFolder
+from runner.store.rows import writer_for
+
+
+def rows_output(config: DictConfig, run: RunFolder | None) -> Path:
+    """The file that `output=` names, for JSON Lines, CSV or Parquet."""
+    writer_for(Path(str(config.output)))
+    path = safe_output(config, run)
+    if path.exists() and not path.is_file():
+        raise UserError(f"output={config.output} is not a plain file. Give a file's name.")
+    return path
+
+
+def safe_output(config: DictConfig, run: RunFolder | None) -> Path:
+    path = Path(str(config.output)).expanduser().resolve()
+    for folder in filter(RunFolder.is_run, map(RunFolder, path.parents)):
+        own = [folder.description_path, folder.lock_path, *folder.own_paths()]
+        if any(map(path.is_relative_to, own)):
+            raise UserError(
+                f"output={config.output} is part of the run in {folder.path}. Give another name."
+            )
+    for key, source in _sources(config, run) if path.exists() else ():
+        if path.is_relative_to(source) or path.samefile(source):
+            raise UserError(
+                f"output={config.output} would replace a file that {key} names. Give a new name."
+            )
+    home = next(parent for parent in path.parents if parent.exists()) if path.name else path
+    if not (home.is_dir() and os.access(home, os.W_OK | os.X_OK)):
+        raise UserError(
+            f"output={config.output} cannot be written: {home} is not a writable folder."
+        )
+    return path
+
+
+def _sources(config: DictConfig, run: RunFolder | None) -> Iterator[tuple[str, Path]]:
+    """The files and folders that this command reads, and those that the run was trained on."""
+    named: list[tuple[str, Any]] = [("input", config.input)]
+    for values in (plain(config, resolve=True), load_config(run) if run else {}):
+        for key, value in leaves({top: values.get(top) for top in ("dataset", "model", "task")}):
+            items = value if isinstance(value, list) else [value]
+            named += [(key, item) for item in items if looks_like_path(key, item)]
+    for key, value in named:
+        if value is not None and os.path.exists(path := Path(str(value)).expanduser()):  # noqa: PTH110
+            yield key, path.resolve()

@@ -1,0 +1,38 @@
+"""The trained run that a command is to use."""
+
+import os
+from pathlib import Path
+from urllib.parse import quote
+
+from omegaconf import DictConfig
+
+from runner.config.saved import load_config, origin_of
+from runner.errors import UserError
+from runner.store.folder import RunFolder
+from runner.tracking.address import DEFAULT_URI, SQLITE
+
+
+def trained_run(path: str | Path) -> RunFolder:
+    folder = RunFolder(path)
+    if (kind := folder.description().get("kind", "train")) != "train":
+        step = "Name one of its trials." if kind == "sweep" else "Name the run that it scored."
+        raise UserError(f"{path} is not a training run: its kind is {kind}. {step}")
+    load_config(folder)  # Refuses a run that was made from Python, with no config.
+    return folder
+
+
+def named_run(config: DictConfig, unused: tuple[str, ...]) -> RunFolder | None:
+    """The one in `run=`, if any. `unused` are top-level keys that this command refuses."""
+    for key in unused:
+        if config[key] not in (None, False):
+            hint = " To use other data, override the dataset's paths." if key == "input" else ""
+            raise UserError(f"command={config.command} takes no {key}=.{hint}")
+    return None if config.run is None else trained_run(str(config.run))
+
+
+def use_store_of(run: RunFolder | None, config: DictConfig) -> None:
+    """A run that used its project's default store is found there, from whichever folder."""
+    if run and config.tracking.uri is None and not os.environ.get("MLFLOW_TRACKING_URI"):
+        database = origin_of(run) / DEFAULT_URI.removeprefix(SQLITE)
+        if origin_of(run) != Path.cwd() and os.access(database, os.W_OK):
+            config.tracking.uri = SQLITE + quote(str(database))
