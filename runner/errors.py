@@ -3,10 +3,20 @@
 import difflib
 import errno
 import importlib
+import re
 import shlex
 import traceback
 from collections.abc import Iterable
 from types import ModuleType, TracebackType
+
+SIZE_FROM_DATA = "Take its size from the data, as in ${ref:dataset.train.num_classes}."
+# torch's own words for common mistakes, which do not say what to do next.
+HINTS = {
+    r"Target -?\d+ is out of bounds": f"A label has no output in the model. {SIZE_FROM_DATA}",
+    "index out of range in self": f"An id has no row in an embedding. {SIZE_FROM_DATA}",
+    "mat1 and mat2 shapes": f"A layer does not fit its input. {SIZE_FROM_DATA}",
+    "must have the same dtype": "The data and the model differ in type. Give the data as float32.",
+}
 
 
 class UserError(Exception):
@@ -31,7 +41,8 @@ class ExperimentChanged(UserError):
         listing = "".join(f"\n  {change}" for change in changes)
         super().__init__(
             f"The run in {run} cannot continue, because this would change the experiment:{listing}"
-            f"\nTo start a new run from its weights, leave out run= and add {shlex.quote(f'init={run}')}"
+            "\nTo start a new run from its weights, leave out run= and add "
+            + shlex.quote(f"init={run}")
         )
 
 
@@ -50,13 +61,20 @@ def report(error: BaseException) -> str:
         return "\n".join([str(error), *notes])
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"{error}. Free some space, then resume: the last whole checkpoint is untouched."
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate", str(error)):
+        return (
+            f"Memory ran out: {str(error).partition('. ')[0] or 'MemoryError'}.\n"
+            "Raise trainer.micro_batches, which keeps the gradient the same, or lower "
+            "batching.batch_size. In evaluation, lower evaluator.NAME.batch_size."
+        )
     # The user's own frames, and the last of the runner's that leads to them.
     trace = error.__traceback__
     while trace and trace.tb_next and _is_plumbing(trace) and _is_plumbing(trace.tb_next):
         trace = trace.tb_next
     whole = trace is None or trace.tb_next is None
     lines = traceback.format_exception(type(error), error, error.__traceback__ if whole else trace)
-    return "".join(lines).rstrip()
+    hints = [hint for symptom, hint in HINTS.items() if re.search(symptom, str(error))]
+    return "\n".join(["".join(lines).rstrip(), *hints])
 
 
 def _is_plumbing(trace: TracebackType) -> bool:

@@ -244,3 +244,55 @@ def test_epoch_time_leaves_evaluation_out(tmp_path, monkeypatch):
     evaluator = {"val": runner.Evaluator(every="3steps")}
     fit(tmp_path, task=task, evaluator=evaluator, callbacks={"epoch_time": epoch_time})
     assert points(tmp_path, "epoch_time") == [(7, 7.0), (14, 7.0)]
+
+
+class Convolutional(nn.Module):
+    """`flatten` says how it turns feature maps into rows: in a way that is safe, fails, or is wrong."""
+
+    def __init__(self, flatten):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv, self.norm, self.head = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Linear(16, 2)
+        self.flatten = flatten
+
+    def forward(self, images):
+        maps = self.norm(self.conv(images)).relu()
+        self.channels_last = not maps.is_contiguous()
+        if self.flatten == "memory":
+            return self.head(maps.as_strided((len(maps), 16), (16, 1)) * torch.arange(16))
+        short = self.flatten == "view" or (self.flatten == "late view" and len(maps) < 8)
+        return self.head(maps.view(len(maps), -1) if short else maps.flatten(1))
+
+
+@pytest.mark.parametrize("flatten", ["safe", "view", "late view", "memory"])
+def test_channels_last_is_used_only_where_it_changes_nothing(tmp_path, flatten):
+    images = torch.rand(20, 1, 4, 4, generator=torch.Generator().manual_seed(0))
+    data = torch.utils.data.TensorDataset(images, torch.arange(20) % 2)
+
+    def task(model, batch):
+        total = nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="sum")
+        return {"loss": Mean(total, len(batch[1]))}
+
+    layouts, trained = [], []
+    for allowed in (False, True):
+        fit(
+            tmp_path / str(allowed),
+            {"channels_last": allowed},
+            model=(model := Convolutional(flatten)),
+            task=task,
+            dataset={"train": data, "val": data},
+            optimizer=partial(runner.SGD, lr=0.01),
+            callbacks={"spy": lambda step: layouts.append(step.model.channels_last)},
+        )
+        trained.append(dict(model.named_parameters()))
+    assert_same_weights(*trained, 1e-5)
+    assert (any(layouts[:6]), layouts[6]) == (False, flatten in ("safe", "late view"))
+
+
+def test_the_profiler_accounts_for_each_phase_and_writes_a_trace(project):
+    options = ("callbacks=profiler", "callbacks.profiler.trace_steps=2", "task.pause=0.01")
+    output = project.run("experiment=tags", *options, "run=a")
+    seconds = {k[8:]: v for k, v in result(project / "a")["metrics"].items() if "profile/" in k}
+    assert {"data", "forward", "backward", "update", "evaluation", "saving"} < seconds.keys()
+    assert min(seconds.values()) > 0 and seconds["forward"] >= 21 * 0.01
+    assert "share" in output and "aten::embedding" in (project / "a/trace.json").read_text()

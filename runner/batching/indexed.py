@@ -12,7 +12,8 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from runner.batching.lengths import measured_lengths
-from runner.batching.seeding import derive, generator, seed_all, watching
+from runner.batching.samplers import Weighted, permutation
+from runner.batching.seeding import derive, seed_all, watching
 from runner.batching.settings import Batching
 from runner.batching.source import Picks, Source
 from runner.errors import UserError
@@ -41,7 +42,7 @@ class Indexed(Source):
 
     def pools(self, epoch: int, shuffled: bool, multiple: int) -> Iterator[Picks]:
         if shuffled:
-            return _in_pools(self._permutation(epoch), multiple)
+            return _in_pools(permutation(self.seed, epoch, self.size), multiple)
         return _in_pools(range(self.size), multiple)
 
     def epoch_pools(self, epoch: int, multiple: int) -> Iterator[Picks]:
@@ -66,8 +67,12 @@ class Indexed(Source):
     def _order(self, epoch: int) -> np.ndarray:
         sampler = self.batching.sampler
         if sampler is None:
-            return self._permutation(epoch) if self.batching.shuffle else np.arange(self.size)
-        if hasattr(sampler, "chances") and len(sampler) != self.size:
+            return (
+                permutation(self.seed, epoch, self.size)
+                if self.batching.shuffle
+                else np.arange(self.size)
+            )
+        if isinstance(sampler, Weighted) and len(sampler) != self.size:
             raise UserError(f"batching.sampler has {len(sampler)} values for {self.size} examples.")
         seed_all(derive(self.seed, "sampler", epoch))
         drawn = sampler(self.seed, epoch)
@@ -76,11 +81,6 @@ class Indexed(Source):
             order.size and order.dtype.kind in "iu" and 0 <= order.min() <= order.max() < self.size
         ):
             raise UserError(f"batching.sampler must give indices from 0 to {self.size - 1}.")
-        return order
-
-    def _permutation(self, epoch: int) -> np.ndarray:
-        order = np.arange(self.size, dtype=np.int32 if self.size < 2**31 else np.int64)
-        generator(self.seed, "order", epoch).shuffle(order)
         return order
 
     def examples(self, picks: Picks, epoch: int) -> Any:

@@ -32,3 +32,22 @@ class Balanced(Weighted):
     def __init__(self, labels: Any, count: int | None = None) -> None:
         _, classes, sizes = np.unique(np.asarray(labels), return_inverse=True, return_counts=True)
         super().__init__(1 / sizes[classes], count)
+
+
+class OneBatch:
+    """The same examples in every epoch: those that a fixed window of one batch scores."""
+
+    def __init__(self, split: Any, size: int) -> None:
+        if not hasattr(split, "__len__"):
+            raise UserError("Overfitting one batch needs a dataset with __len__ and __getitem__.")
+        self.count, self.size = len(split), size
+
+    def __call__(self, seed: int, epoch: int) -> np.ndarray:
+        return permutation(seed, 0, self.count)[: self.size]
+
+
+def permutation(seed: int, epoch: int, count: int) -> np.ndarray:
+    """The default order. 32-bit indices halve its memory for a file of many lines."""
+    order = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
+    generator(seed, "order", epoch).shuffle(order)
+    return order

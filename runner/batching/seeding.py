@@ -22,7 +22,7 @@ def derive(*position: int | str) -> int:
 
 
 def seed_all(seed: int) -> None:
-    """Seed torch's CPU generator, NumPy's and Python's, in a tenth of `torch.manual_seed`'s time."""
+    """Seed torch's CPU generator, NumPy's and Python's. `torch.manual_seed` is far slower."""
     torch.default_generator.manual_seed(seed)
     np.random.seed((seed >> 32) & 0xFFFFFFFF)  # torch takes the low half, for the same algorithm.
     random.seed(seed)

@@ -102,7 +102,7 @@ class Source(ABC):
 
 
 def declared(dataset: Any, name: str) -> Any:
-    """An optional attribute of a dataset. torch's `Subset` and `ConcatDataset` hide their parts'."""
+    """A dataset's optional attribute, also from inside torch's `Subset` or `ConcatDataset`."""
     if hasattr(dataset, name):
         return getattr(dataset, name)
     if type(dataset).__module__.startswith("torch.utils.data"):

@@ -1,3 +1,4 @@
+from .anomalies import DetectAnomalies as DetectAnomalies
 from .early_stopping import EarlyStopping as EarlyStopping
 from .examples import Examples as Examples
 from .measures import GradientNorm as GradientNorm
@@ -5,5 +6,6 @@ from .measures import LearningRate as LearningRate
 from .measures import Throughput as Throughput
 from .measures import epoch_time as epoch_time
 from .measures import eval_time as eval_time
+from .profiler import Profiler as Profiler
 from .progress import ProgressBar as ProgressBar
 from .system import SystemUse as SystemUse

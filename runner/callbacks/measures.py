@@ -21,6 +21,7 @@ class Throughput:
     """Examples a second of training time, over all processes, since the last point."""
 
     every: str
+    also_final = True
     every_process = False
 
     def __post_init__(self) -> None:
@@ -43,6 +44,7 @@ class LearningRate:
     """The rate that the step used: of the first group, and of any other whose rate differs."""
 
     every: str
+    also_final = True
     every_process = False
 
     def __call__(self, step: Step) -> dict[str, float]:
@@ -58,6 +60,7 @@ class GradientNorm:
     """The 2-norm of the step's gradient, before clipping."""
 
     every: str
+    also_final = True
 
     def __call__(self, step: Step) -> dict[str, Any] | None:
         norm = step.gradient_norm

@@ -17,6 +17,7 @@ class SystemUse:
     """Of the main process. 100 percent of CPU is one core. GPU load needs nvidia-ml-py."""
 
     every: str
+    also_final = True
     every_process = False
 
     def __post_init__(self) -> None:

@@ -13,6 +13,7 @@ from hydra._internal.utils import _run_hydra, get_args_parser
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
+from runner.cli import completion
 from runner.cli.explanations import explained
 from runner.cli.overrides import Typed, is_group
 from runner.config.defaults import SETTINGS, config_folders, defaults_of, register
@@ -27,12 +28,15 @@ def run_composed(task: Callable[[Any], None]) -> None:
     _allow_hydra_on_python_3_14()
     parser = get_args_parser()
     args = parser.parse_intermixed_args()
+    if args.shell_completion and args.overrides == ["install=bash"]:
+        print(completion.SCRIPT)
+        return
     if not args.shell_completion and _prepare_multirun(args):
         from runner.cli.multirun import repeat
 
-        repeat(args, config_folders(args.config_dir), lambda: run_composed(task))
+        repeat(args, config_folders(args.config_dir, args.overrides), lambda: run_composed(task))
         return
-    folders = config_folders(args.config_dir)
+    folders = config_folders(args.config_dir, args.overrides)
     primary, overrides = args.config_name or "config", args.overrides
     asked: list[str] = []
     if not args.shell_completion:

@@ -21,7 +21,10 @@ FREE_KEYS = (
     *(f"checkpoints.{name}" for name in ("every", "keep_last", "keep_best")),
     *(f"trainer.max_{limit}" for limit in ("epochs", "steps", "time")),
     *(f"trainer.{name}" for name in ("device", "processes", "strategy", "micro_batches")),
-    *(f"trainer.{name}" for name in ("nonfinite", "compile", "deterministic", "test_split")),
+    *(
+        f"trainer.{name}"
+        for name in ("nonfinite", "compile", "channels_last", "deterministic", "test_split")
+    ),
 )
 OBSERVER = re.compile(r"runner\.callbacks\.(?!EarlyStopping)\w+")
 SAMPLED_BLOCKS, BLOCK_BYTES = 64, 1 << 20
@@ -77,6 +80,8 @@ def _is_weights(key: str, old: Any, new: Any) -> bool:
 
 def environment_digests(config: DictConfig) -> dict[str, str]:
     """Digests of the settings that come from the environment, secrets aside."""
+    if "${oc.env:" not in str(config):
+        return {}
     shown, resolved = dict(leaves(public_config(config))), dict(leaves(plain(config, resolve=True)))
     return {
         key: xxhash.xxh3_64_hexdigest(repr(resolved[key]).encode())

@@ -1,6 +1,7 @@
 """Telling Hydra the engine's defaults, where configs are, and the runner's resolvers."""
 
 import dataclasses
+import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,10 +35,12 @@ def evaluator_defaults() -> dict[str, Any]:
     return {"_target_": EVALUATOR} | defaults_of(EvaluatorSettings)
 
 
-def config_folders(config_dir: str | None) -> list[Path]:
+def config_folders(config_dir: str | None, overrides: Sequence[str] = ()) -> list[Path]:
     """The user's folders come first, so that a config with a shipped one's name is the one used."""
     given = [Path(config_dir).resolve()] if config_dir else []
     here = [Path("conf").resolve()] if Path("conf").is_dir() else []
+    listed = " ".join(each for each in overrides if each.startswith("hydra.searchpath="))
+    here += [Path(path).resolve() for path in re.findall(r"file://([^,'\"\]]+)", listed)]
     for folder in given:
         if not folder.is_dir():
             raise UserError(f"--config-dir {config_dir} is not a folder.")

@@ -32,7 +32,7 @@ class Graph:
         self._building: list[str] = []
 
     def check(self, key: str, node: Any = None, ignore: tuple[str, ...] = ()) -> None:
-        """Import every target under a key and check its arguments, before anything slow is built."""
+        """Import each target under a key and check its arguments, before anything is built."""
         node = self.config.get(key) if node is None else node
         if _is_target(node):
             given = _arguments(key, node, ignore)

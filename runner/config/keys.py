@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
 from omegaconf import DictConfig, OmegaConf
+from omegaconf._utils import get_omega_conf_dumper
 
 PACKAGE = Path(__file__).parents[1]
 SHIPPED = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
@@ -26,6 +28,11 @@ def plain(config: DictConfig, resolve: bool) -> dict[str, Any]:
     whole: Any = OmegaConf.to_container(config, resolve=resolve)
     unsaved = unsaved_keys()
     return {key: node for key, node in whole.items() if key not in unsaved}
+
+
+def as_yaml(content: dict[str, Any]) -> str:
+    """What `OmegaConf.to_yaml` gives, in a third of its time: that first builds a config."""
+    return yaml.dump(content, Dumper=get_omega_conf_dumper(), allow_unicode=True, sort_keys=False)
 
 
 def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -54,7 +61,7 @@ def rewritten(node: Any, change: Any, key: str = "") -> Any:
 
 
 def looks_like_path(key: str, value: Any) -> bool:
-    """Whether a value may name a file. `split: train` does not, even beside a folder of that name."""
+    """Whether a value may name a file. `split: train` does not, even if train/ exists."""
     if not isinstance(value, str) or not 0 < len(value) < 1024 or key.endswith("_target_"):
         return False
     return "${" not in value and bool(PATH_KEY.search(key) or re.search(r"/|\w\.\w", value))

@@ -12,7 +12,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from runner.config.keys import leaves, plain, rewritten
+from runner.config.keys import as_yaml, leaves, plain, rewritten
 from runner.store.secrets import MASK, is_secret, masked, remember
 
 VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)")
@@ -50,7 +50,9 @@ def public_config(config: DictConfig) -> dict[str, Any]:
             return masked(value)
         return MASK if holds_secret(key, value) else value
 
-    return plain(OmegaConf.create(rewritten(OmegaConf.to_container(config), hidden)), resolve=True)
+    written = OmegaConf.to_container(config)
+    public = rewritten(written, hidden)
+    return plain(config if public == written else OmegaConf.create(public), resolve=True)
 
 
 def provenance(config: DictConfig) -> dict[str, Any]:
@@ -60,7 +62,7 @@ def provenance(config: DictConfig) -> dict[str, Any]:
     tags = {"command": shlex.join(command), "host": platform.node()} | _git()
     return {
         "params": dict(leaves(shown)),
-        "config": OmegaConf.to_yaml(shown),
+        "config": as_yaml(shown),
         "tags": tags,
         "packages": {"python": platform.python_version()} | _packages(),
     }

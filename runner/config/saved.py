@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config.defaults import register_resolvers
-from runner.config.keys import leaves, looks_like_path, plain, rewritten
+from runner.config.keys import as_yaml, leaves, looks_like_path, plain, rewritten
 from runner.config.public import holds_secret
 from runner.errors import UserError
 from runner.store.files import replacing
@@ -20,15 +20,16 @@ MOMENTARY = re.compile(r"\$\{(now|hydra):")
 
 def save_config(folder: RunFolder, config: DictConfig) -> None:
     """Save it as written, so that `${oc.env:...}` and `${ref:...}` stay references."""
-    resolved = dict(leaves(plain(config, resolve=True)))
+    written = plain(config, resolve=False)
+    resolved = dict(leaves(plain(config, resolve=True))) if MOMENTARY.search(str(written)) else {}
 
     def fixed(key: str, value: Any) -> Any:
         return resolved.get(key, value) if MOMENTARY.search(str(value)) else value
 
-    content = rewritten(plain(config, resolve=False), fixed)
+    content = rewritten(written, fixed)
     with replacing(folder.config_path) as draft:
         draft.touch(0o600 if any(holds_secret(*leaf) for leaf in leaves(content)) else 0o666)
-        OmegaConf.save(OmegaConf.create(content), draft)
+        draft.write_text(as_yaml(content), encoding="utf-8")
     here = Path.cwd()
     # Relative while the run lies inside the project, so that the two can move together.
     inside = folder.path.is_relative_to(here)

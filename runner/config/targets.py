@@ -53,7 +53,7 @@ def _absence(owner: Any, parts: list[str]) -> str:
 
 
 def parameters_of(target: Any) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The names that a target takes, those of its base classes included, and whether it takes any."""
+    """The names that a target or its base classes take, and whether it takes any name."""
     try:
         own = inspect.signature(target).parameters.values()
     except (TypeError, ValueError):
@@ -102,6 +102,14 @@ def call(key: str, target: Any, args: Sequence[Any], arguments: Mapping[str, Any
         return target(*args, **arguments)
     except BadValue as error:
         raise UserError(f"{key}.{error}") from None
+    except (FileNotFoundError, NotADirectoryError) as error:
+        for name, value in arguments.items():
+            if isinstance(value, str) and value and str(Path(value)) in str(error.filename):
+                raise UserError(
+                    f"{key}.{name}={value}: there is no {error.filename}. Give a path that is "
+                    f"absolute, or relative to {Path.cwd()}."
+                ) from None
+        raise
     except (TypeError, ValueError) as error:
         frames = traceback.walk_tb(error.__traceback__)
         packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames}

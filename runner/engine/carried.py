@@ -49,11 +49,11 @@ class Carried:
         return changes
 
     def changed_only_buffers(self) -> bool:
-        """`step` aside, which the runner itself tells a task."""
+        """Switches aside, which are set once, and `step`, which the runner tells a task."""
         return all(
-            name == "step" or name in getattr(self._holders[number], "_buffers", ())
+            type(value) is bool or name in ("step", *getattr(self._holders[number], "_buffers", ()))
             for number, fields in self.changes().items()
-            for name in fields
+            for name, value in fields.items()
         )
 
     def apply(self, changes: dict[int, dict[str, Any]], place: Callable[[Any], Any]) -> None:

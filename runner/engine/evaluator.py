@@ -10,11 +10,14 @@ from typing import Any
 from runner.batching.deal import Part, Share
 from runner.batching.plan import by_length, cut, window
 from runner.batching.seeding import preserved
+from runner.batching.settings import Batching
 from runner.batching.source import Picks, Source
+from runner.batching.sources import Sources
 from runner.engine.learner import Learner, Task
-from runner.engine.settings import EvaluatorSettings
+from runner.engine.settings import Compute, EvaluatorSettings
+from runner.engine.world.world import World
 from runner.errors import Interrupted
-from runner.metrics.tally import Tally, flattened
+from runner.metrics.tally import Score, Tally, flattened
 from runner.signals import StopRequest
 from runner.terminal import Bar
 
@@ -41,6 +44,17 @@ class Evaluator(EvaluatorSettings):
         """The metrics of all processes' batches, pooled, on every process."""
         with preserved():
             return self._score(learner, source, self.pools(learner, source), stop)
+
+    def evaluate(
+        self, model: Any, task: Task, split: Any, device: str = "auto", seed: int = 0
+    ) -> dict[str, Score]:
+        """Score a model as it is, from Python. A periodic evaluator then moves on."""
+        world = World(device)
+        with preserved():
+            source = Sources({self.split: split}, Batching(), seed, world.gather)[self.split]
+            scores = self(Learner(model, task, world, Compute(), seed), source).compute()
+        self.advance()
+        return scores
 
     def trial(self, learner: Learner, source: Source, stop: StopRequest | None = None) -> Tally:
         """Score two batches, to find faults and the metrics' names before training starts."""

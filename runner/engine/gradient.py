@@ -25,7 +25,7 @@ class Gradient:
         self._world = learner.world
         self._has_terms: bool | None = None
 
-    def __call__(self, share: Share, scaler: Any = None) -> tuple[Values, Any]:
+    def compute(self, share: Share, scaler: Any = None) -> tuple[Values, Any]:
         """Give this process's metrics, and the whole step's loss."""
         for parameter in self.parameters:
             parameter.grad = None
@@ -50,9 +50,7 @@ class Gradient:
             values = self._forward(part) if number else values
             terms = _terms(values)
             if ("loss" in terms) == self._has_terms:
-                raise UserError(
-                    "The task's loss must be a Mean in every step, or a mapping in all."
-                )
+                raise UserError("The task's loss must always be a Mean, or always a mapping.")
             loss = _divided(terms, counts)
             # FSDP averages the processes' gradients, where they are to be summed.
             weight = part.counted * (self._world.size if self.learner.sharded else 1)
@@ -90,7 +88,7 @@ class Gradient:
         return counts
 
     def _exchange(self, sums: Tensor) -> None:
-        """Sum the gradients once. One that no process has stays None, as it would on one process."""
+        """Sum the gradients once. One that no process has stays None, as on one process."""
         if self._world.size == 1:
             return
         if self.learner.sharded:

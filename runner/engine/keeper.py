@@ -46,6 +46,8 @@ class Keeper:
             own = state["processes"][self._world.rank if self._same_world(state) else 0]
             self._as_built.apply(own["carried"], self._world.to_device)
             training.callbacks.load_state_dict(own["callbacks"])
+            if self._learner.layout:
+                self._learner.layout.suits |= own.get("layout", {})
             self.saved_step, self._saved_seconds = training.progress.step, training.progress.seconds
         _check_saveable(training.state_dict(), training.callbacks.state_dict())
         if self._world.is_main:
@@ -86,6 +88,8 @@ class Keeper:
             "carried": self._as_built.changes(),
             "callbacks": training.callbacks.state_dict(),
         }
+        if learner.layout:
+            own["layout"] = learner.layout.suits
         shared = training.state_dict()
         _check_saveable(shared, own["callbacks"])
         state = {

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from runner.batching.deal import Dealer, Part
 from runner.batching.seeding import derive, preserved, seed_all
 from runner.batching.source import Source
 from runner.engine.carried import Carried
+from runner.engine.layout import ChannelsLast, has_convolutions
 from runner.engine.settings import Compute
 from runner.engine.world.collectives import batch_is_shared, synchronise_batch_norm, task_is_whole
 from runner.engine.world.shards import is_sharded, laid_out_like, local, whole
@@ -39,6 +41,7 @@ class Learner:
             seed,
         )
         self.whole_batch = bool(getattr(task, "whole_batch", False))
+        self.coupled = self.whole_batch or compute.sync_batch_norm  # Whether examples interact.
         self.modules = nn.ModuleDict({"model": model})
         if isinstance(task, nn.Module):
             self.modules["task"] = task
@@ -60,6 +63,11 @@ class Learner:
             self.modules.to(world.device)
         if compute.compile:
             model.compile()  # In place, so the model keeps its keys and its methods.
+        # Trying a layout takes extra passes, which processes that communicate cannot take alone.
+        communicates = world.size > 1 and (self.sharded or self.coupled)
+        suits = compute.channels_last and world.device.type == "cpu" and not compute.compile
+        suits = suits and not communicates and has_convolutions(self.modules)
+        self.layout = ChannelsLast(self.modules, self.undisturbed) if suits else None
         self.dealer = Dealer(
             world.rank, world.size, bool(self.sharded), world.device.type == "cuda"
         )
@@ -71,6 +79,8 @@ class Learner:
         try:
             if self.sharded:
                 return self.sharded(lambda: self._in_precision(function, batch))[0]
+            if self.layout:
+                return self.layout(function, partial(self._in_precision, function), batch)
             return self._in_precision(function, batch)
         finally:
             batch_is_shared.reset(shared)
@@ -139,7 +149,7 @@ class Learner:
             self.reseed("lazy layers")
             self.modules.eval()
             with torch.no_grad():
-                self.call(self.task, Part(batch, picks.indices))
+                self._in_precision(self.task, self.world.to_device(batch))
             _return_to(modes)
 
     def _modes(self) -> dict[nn.Module, bool]:

@@ -17,6 +17,7 @@ class Compute(Settings):
     micro_batches: int = 1
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: bool = False
+    channels_last: bool = True
     deterministic: bool = False
     sync_batch_norm: bool = False
 

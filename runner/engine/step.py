@@ -56,7 +56,7 @@ Callback = Callable[[Step], Mapping[str, Any] | None]
 class Callbacks:
     """Calls each in order. A callback is a callable of a `Step`, and may also have:
 
-    - `every`, a duration, to be called only then and on the final step;
+    - `every`, a duration, to be called only then; with `also_final = True`, on the final step too;
     - `every_process = False`, to be called on the main process alone;
     - `start(training)`, called once all is built and before any saved state is loaded;
     - `__enter__` and `__exit__`, around the whole of training;
@@ -85,7 +85,8 @@ class Callbacks:
 
     def __call__(self, step: Step) -> None:
         for name, callback, period in self._active:
-            if period is None or step.final or period.due(step.progress):
+            closing = step.final and getattr(callback, "also_final", False)
+            if period is None or closing or period.due(step.progress):
                 returned = callback(step)
                 if isinstance(returned, Mapping):
                     for key, value in returned.items():

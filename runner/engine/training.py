@@ -53,22 +53,21 @@ class Training:
     def steps(self) -> Iterator[Step]:
         """Train until a limit is reached, yielding each step."""
         progress, learner = self.progress, self.learner
-        coupled = learner.whole_batch or self.settings.sync_batch_norm
         shares = learner.dealer.steps(
             self.sources["train"],
             progress.epoch,
             progress.position,
             self.settings.micro_batches,
-            coupled,
+            learner.coupled,
         )
         self._origin = perf_counter() - progress.seconds
         with closing(shares):
             if self.open_step is not None:
-                yield self._close_step()
+                yield self.close_step()
             self._resumed_at = perf_counter()
             while not self.over():
-                self._train_on(next(shares))
-                yield self._close_step()
+                self.train_on(next(shares))
+                yield self.close_step()
         self._score_final_step()
 
     def over(self) -> bool:
@@ -90,7 +89,7 @@ class Training:
             fractions.append(progress.epoch / self.settings.max_epochs)
         return min(1.0, max(fractions)) if fractions else None
 
-    def _train_on(self, share: Share) -> None:
+    def train_on(self, share: Share) -> None:
         progress, learner = self.progress, self.learner
         number = progress.step + 1
         learner.reseed(number, learner.world.rank)
@@ -135,7 +134,7 @@ class Training:
         progress.epoch += share.last
         progress.position = 0 if share.last else share.position + 1
 
-    def _close_step(self) -> Step:
+    def close_step(self) -> Step:
         """Evaluate if due, call back, schedule, record, and save if due: in this order."""
         progress, final = self.progress, self.over()
         scheduled = self.evaluations.due(progress)

@@ -61,7 +61,7 @@ class Update:
         self._parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         if not any(p.requires_grad for p in set(self._parameters) & set(named.values())):
             raise UserError("The optimizer has no trainable parameter of the model or the task.")
-        self._gradient = Gradient(learner, task or learner.task, self._parameters)
+        self.gradient = Gradient(learner, task or learner.task, self._parameters)
         self._guard, self._clip_norm = setup.guard, setup.clip_norm
         fp16 = learner.compute.precision == "fp16"
         self._scaler = torch.amp.GradScaler(learner.world.device.type) if fp16 else None
@@ -74,7 +74,7 @@ class Update:
 
     def __call__(self, share: Share) -> Values:
         self.weights_untouched = True
-        values, loss = self._gradient(share, self._scaler)
+        values, loss = self.gradient.compute(share, self._scaler)
         if self._scaler:
             self._scaler.unscale_(self.optimizer)
         self._norm = None
@@ -136,7 +136,7 @@ class Update:
     def _again(self, share: Share) -> Any:
         """L-BFGS evaluates the step's loss as often as it needs."""
         self._learner.reseed("closure", self._guard.step, self._learner.world.rank)
-        return self._gradient(share)[1]
+        return self.gradient.compute(share)[1]
 
     def state_dict(self) -> dict[str, Any]:
         scaler = self._scaler.state_dict() if self._scaler else None

@@ -17,7 +17,7 @@ OUTPUTS = Path("outputs")
 
 
 def experiment_name(config: DictConfig) -> str:
-    """`tracking.experiment`, which is set here to the chosen experiment file's name if it is null."""
+    """`tracking.experiment`. If it is null, it is set here to the experiment file's name."""
     if config.tracking.experiment is None:
         choices = HydraConfig.get().runtime.choices if HydraConfig.initialized() else {}
         config.tracking.experiment = choices.get("experiment") or "default"

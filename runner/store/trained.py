@@ -1,5 +1,6 @@
 """What a trained model is made of, read from a checkpoint or a file, or averaged over several."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,7 +21,8 @@ from runner.store.checkpoint import (
 )
 from runner.store.folder import RunFolder
 from runner.store.state import load_state
-from runner.terminal import log
+
+log = logging.getLogger("runner")
 
 
 class Pruned(UserError):

@@ -90,7 +90,7 @@ class Tagger(nn.Module):
 
 
 class Tagging:
-    """FAULT=what:step[:rank] in the environment strikes in that step; `eval-what` in its evaluation.
+    """FAULT=what:step[:rank] in the environment strikes in a step; `eval-what` in its evaluation.
 
     `what` is raise, nan, hang, or a signal's name. SEEN names a file for the examples of each call.
     """

@@ -49,7 +49,7 @@ class Sharded(nn.Module):
         return returned, list(_totals(returned))  # FSDP hooks its backward onto these.
 
     def drop_unused_gradients(self) -> None:
-        """FSDP gives zeros where no process used a parameter, and weight decay would act on them."""
+        """FSDP gives zeros where no process used a parameter, and weight decay would act."""
         sharded = {name: p for name, p in self.named_parameters() if is_sharded(p)}
         used = self.world.agree(*(name in self.used for name in sharded))
         for parameter, was_used in zip(sharded.values(), used, strict=True):
