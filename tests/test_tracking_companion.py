@@ -79,9 +79,13 @@ def test_one_companion_follows_folders_before_and_between_their_spells(tmp_path)
     queued, resumed = RunFolder(tmp_path / "queued"), finished(tmp_path / "resumed")
     damaged = finished(tmp_path / "damaged")
     for folder in (queued, resumed, RunFolder(tmp_path / "never")):
-        courier.follow(folder)
+        courier.follow(folder, revive=False)
     assert courier.wait()
     assert [run.info.run_name for run in view.runs()] == ["resumed"]
+    view.client.delete_run(view.run(resumed).info.run_id)
+    courier.follow(resumed)
+    assert courier.wait()
+    assert view.run(resumed).info.status == "FINISHED"
 
     with resumed.hold():
         resumed.begin(3)

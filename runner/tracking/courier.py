@@ -42,7 +42,7 @@ class Courier:
 
     def follow(self, folder: RunFolder, revive: bool = True) -> None:
         """Deliver `folder` as it grows. `revive` brings back a run that was deleted in MLflow."""
-        if folder.path not in self._followed:
+        if folder.path not in self._followed or revive > self._followed[folder.path]:
             self._followed[folder.path] = revive
             self._companion.send(follow=str(folder.path), revive=revive)
 

@@ -40,7 +40,7 @@ class Rounds:
     def __init__(self, uri: str) -> None:
         self.uri = uri
         self.progress = Progress()
-        self._followed: list[Followed] = []
+        self._by_path: dict[Path, Followed] = {}
         self._notices: list[str] = []
         self._store: Store | None = None
         self._waits = 0
@@ -50,7 +50,12 @@ class Rounds:
         self._round_ended = threading.Event()
 
     def follow(self, path: Path, revive: bool) -> None:
-        self._followed.append(Followed(RunFolder(path), revive))
+        self._by_path[path] = Followed(RunFolder(path), revive)
+
+    @property
+    def _followed(self) -> list[Followed]:
+        """A copy, since the other thread may add to them."""
+        return list(self._by_path.values())
 
     def wait(self, while_waiting: Callable[[], None] = lambda: None) -> dict[str, Any]:
         """Wait until all that the folders hold now is delivered, or progress stops."""
@@ -100,7 +105,7 @@ class Rounds:
         self._store = store = Store(self.uri, self.progress, self._notices.append)
         while True:
             self._wake.clear()
-            for each in list(self._followed):
+            for each in self._followed:
                 # In a wait, a live folder's news must not pass for progress with a stuck one.
                 if each.served < self._waits if self._waiting else each.due < time.monotonic():
                     self._visit(each, store)
