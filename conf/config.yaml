@@ -6,6 +6,8 @@ defaults:
   - options/predict
   - options/search
   - options/sweep
+  - options/check
+  - options/parity
   - options/ui
   - _self_
   - dataset: digits

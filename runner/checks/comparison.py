@@ -1,0 +1,110 @@
+"""Parity as plain functions: an optimised implementation against a reference.
+
+    def test_my_kernel():
+        runner.checks.parity(nn.LayerNorm(64), FusedLayerNorm(64), inputs=[8, 64])
+
+Inputs are drawn as `inputs` says, or else come from `task` and `dataset`. Both functions work on
+copies, and give a `Report` or raise `CheckFailed`, an `AssertionError`. Options are those of
+`ParitySettings`, a trainer's and batching's, and `split`, `optimizer` and `seed`.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from runner.checks.contest import Contest, calls_of
+from runner.checks.feeds import at_random, from_dataset, towards_noise
+from runner.checks.given import built, experiment_of, sorted_options
+from runner.checks.layouts import layout_of
+from runner.checks.measure import coarsest
+from runner.checks.pairs import Way, reason_to_skip, ways
+from runner.checks.report import Finding, Report
+from runner.checks.settings import ParitySettings
+from runner.checks.side import Side, copy_of, without_dropout
+from runner.checks.subject import strictly
+from runner.engine.assembly import Experiment
+from runner.engine.settings import TrainerSettings
+from runner.errors import UserError
+
+OWN_PAIR = "candidate"
+
+
+def parity(
+    reference: Any, candidate: Any, task: Any = None, dataset: Any = None, **options: Any
+) -> Report:
+    """Hold two modules, or two functions that build one, against each other."""
+    __tracebackhide__ = True
+    return _compared(reference, task, dataset, candidate=candidate, **options).require_passed()
+
+
+def shipped_pairs(model: Any, task: Any = None, dataset: Any = None, **options: Any) -> Report:
+    """Hold one module against itself, run in each of the ways that `pairs` lists."""
+    __tracebackhide__ = True
+    return _compared(model, task, dataset, **options).require_passed()
+
+
+def _compared(model: Any, task: Any, dataset: Any, split: str = "train", **options: Any) -> Report:
+    own, settings, objects = sorted_options(options, ParitySettings)
+    if own.inputs is not None:
+        task, dataset = towards_noise, ()
+    elif task is None or dataset is None:
+        raise UserError("Give inputs=, such as a shape, or else a task and a dataset.")
+    if own.candidate is not None:
+        own.candidate = built(own.candidate, objects["seed"] + 1)
+    comparison = Comparison(experiment_of(model, task, dataset, objects), settings, own, split)
+    return sum(map(comparison.run, comparison.pairs), Report())
+
+
+@dataclass
+class Comparison:
+    """The experiment's model is the reference. With `options.inputs` its data is not used."""
+
+    experiment: Experiment
+    settings: TrainerSettings
+    options: ParitySettings
+    split: str
+
+    def __post_init__(self) -> None:
+        options, count = self.options, max(self.options.rounds, self.options.updates)
+        self.pairs = list(options.pairs) if options.candidate is None else [OWN_PAIR]
+        if options.candidate is not None and not isinstance(options.candidate, nn.Module):
+            raise UserError("parity.candidate must build to an nn.Module. Give it a _target_.")
+        if options.inputs is not None:
+            self.experiment = replace(self.experiment, task=towards_noise)
+        with strictly():
+            experiment = self.experiment
+            plain = Side(experiment, self.settings, Way(self.settings.device))
+            if options.inputs is None:
+                self._shares = from_dataset(experiment, plain.learner, self.split, count)
+            else:
+                self._shares = at_random(options.inputs, plain.precision, experiment.seed, count)
+                plain.learner.call(towards_noise, self._shares[0].parts[0])  # For lazy layers.
+            if experiment.initialise:
+                experiment.initialise(plain.learner)
+            self._calls = calls_of(plain, self._shares[0])
+        self._device = str(plain.learner.world.device)
+        if not self._calls:
+            raise UserError("The task calls no layer or method of the model. Give parity.inputs.")
+
+    def run(self, pair: str) -> Report:
+        options, model = self.options, self.experiment.model
+        if reason := reason_to_skip(pair, self._device, model, self._calls):
+            return Report([Finding(pair, "", "skipped", note=reason)])
+        first, second = [Way(self._device)] * 2 if pair == OWN_PAIR else ways(pair, self._device)
+        layout = layout_of(options.layout if pair == OWN_PAIR else None)
+        mine, theirs = copy_of(self.experiment), copy_of(self.experiment, options.candidate)
+        for each in () if options.dropout else (mine, theirs):
+            without_dropout(each.model)
+        own_type = coarsest(model.parameters())
+        cast = coarsest(theirs.model.parameters(), own_type)
+        with strictly():
+            reference = Side(mine, self.settings, first)
+            candidate = Side(
+                theirs,
+                self.settings,
+                second,
+                layout.to_reference,
+                None if cast == own_type else cast,
+            )
+            return Contest(pair, reference, candidate, layout, options).report(self._shares)

@@ -1,0 +1,91 @@
+"""The shipped pairs of implementations, and why one may not apply."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from runner.checks.measure import coarsest
+from runner.checks.tracing import FORWARD, Call, leaves, opened
+
+
+@dataclass(frozen=True)
+class Way:
+    """How a model is run. `convert` applies to its weights and to its inputs."""
+
+    device: str
+    precision: str = "fp32"
+    compile: bool = False
+    context: Callable[[], AbstractContextManager[None]] = nullcontext
+    convert: Callable[[Tensor], Tensor] = lambda tensor: tensor
+
+
+def ways(pair: str, device: str) -> tuple[Way, Way]:
+    """The reference's and the candidate's."""
+    plain = Way(device)
+    if pair == "onednn":
+        return Way("cpu", context=partial(_onednn, False)), Way(
+            "cpu", context=partial(_onednn, True)
+        )
+    if pair == "gpu":
+        return Way("cpu"), Way("auto" if device == "cpu" else device)
+    return plain, {
+        "channels_last": Way(device, convert=_channels_last),
+        "bf16": Way(device, precision="bf16"),
+        "compile": Way(device, compile=True, context=_compiling),
+    }[pair]
+
+
+def reason_to_skip(pair: str, device: str, model: nn.Module, calls: list[Call]) -> str | None:
+    if pair == "onednn" and not torch.backends.mkldnn.is_available():
+        return "this build of torch has no oneDNN"
+    if pair == "gpu" and not torch.accelerator.is_available():
+        return "torch finds no GPU here"
+    if pair == "bf16" and coarsest(model.parameters()) != torch.float32:
+        return "the model's weights are not in float32"
+    if pair == "channels_last":
+        inputs = (value for _, value in leaves(opened([call.inputs for call in calls])))
+        if not any(_is_image(tensor) for tensor in (*model.parameters(), *inputs)):
+            return "no weight or input has the four or five axes of an image"
+    if pair == "compile" and not any(call.name == FORWARD for call in calls):
+        return "the task never calls the model's forward, which is all that is compiled"
+    compiler = os.environ.get("CXX", "c++")
+    if pair == "compile" and device == "cpu" and not shutil.which(compiler):
+        return f"torch.compile needs a C++ compiler, and there is no {compiler} here"
+    return None
+
+
+@contextmanager
+def _onednn(enabled: bool) -> Iterator[None]:
+    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, enabled  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = before  # type: ignore[assignment]
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """With the random draws of eager mode, and with no falling back to it after many modes."""
+    from torch._dynamo import config as dynamo
+    from torch._inductor import config as inductor
+
+    with inductor.patch(fallback_random=True), dynamo.patch(recompile_limit=256):
+        yield
+
+
+def _is_image(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.ndim in (4, 5)
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    if not _is_image(tensor):
+        return tensor
+    return tensor.to(
+        memory_format=torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
+    )

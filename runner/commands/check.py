@@ -1,0 +1,29 @@
+"""Test a model, its task and its data before they cost a training run."""
+
+from omegaconf import DictConfig
+
+from runner.checks.settings import CheckSettings
+from runner.jobs.checking import Builder, CheckingJob
+from runner.terminal import log
+
+
+def run(config: DictConfig) -> None:
+    job = CheckingJob(config, CheckSettings)  # Refuses a bad option before torch is loaded.
+    from runner.checks.report import Report
+    from runner.checks.subject import Subject
+    from runner.checks.suite import run_check
+    from runner.checks.tables import show_checks
+
+    def work(builder: Builder) -> Report:
+        untrained = builder.untrained if builder.trained else None
+        subject = Subject(
+            builder.build, builder.rebuild, builder.settings, builder.world, job.split, untrained
+        )
+        report = Report()
+        for name in job.options.only:
+            log.info("Checking %s.", name.replace("_", " "))
+            found = builder.world.gather(run_check(name, subject, job.options))
+            report += next((each for each in found if each.failures), found[0])
+        return report
+
+    job.run(work, show_checks)

@@ -1,0 +1,59 @@
+"""Hold an optimised implementation against a reference."""
+
+from typing import TYPE_CHECKING
+
+from omegaconf import DictConfig
+
+from runner.checks.settings import ParitySettings
+from runner.config.validation import settings_from
+from runner.errors import UserError
+from runner.jobs.checking import Builder, CheckingJob
+from runner.terminal import log
+
+if TYPE_CHECKING:
+    from runner.checks.comparison import Comparison
+    from runner.checks.report import Report
+
+
+def run(config: DictConfig) -> None:
+    job = CheckingJob(config, ParitySettings)  # Refuses a bad option before torch is loaded.
+    from runner.checks.tables import show_pairs
+
+    job.run(lambda builder: _compare(job, builder), show_pairs)
+
+
+def _compare(job: CheckingJob, builder: Builder) -> "Report":
+    """Each pair is one process's work, so several processes take turns at the list."""
+    from runner.checks.report import Report
+    from runner.checks.tables import show_layers
+
+    world, comparison, whole = builder.world, _comparison(job, builder), Report()
+    for start in range(0, len(comparison.pairs), world.size):
+        pairs = comparison.pairs[start : start + world.size]
+        if "compile" in pairs:
+            log.info("\nCompiling can take minutes. parity.pairs=[...] can leave it out.")
+        mine = [comparison.run(pair) for pair in pairs[world.rank : world.rank + 1]]
+        for report in (report for reports in world.gather(mine) for report in reports):
+            show_layers(report)
+            whole += report
+    if all(finding.status == "skipped" for finding in whole.findings):
+        reasons = "; ".join(f"{finding.check}: {finding.note}" for finding in whole.findings)
+        raise UserError(f"Nothing was compared ({reasons}). Choose other parity.pairs.")
+    return whole
+
+
+def _comparison(job: CheckingJob, builder: Builder) -> "Comparison":
+    from dataclasses import replace
+
+    from runner.checks.comparison import Comparison
+
+    objects = builder.objects(parity=job.given)
+    objects.graph.check("parity")
+    options = settings_from("parity", objects.graph["parity"], ParitySettings)
+    settings = replace(builder.settings, device=str(builder.world.device))
+    experiment = builder.build(objects)
+    if options.reference is not None:
+        if builder.trained or job.values["init"] is not None:
+            experiment.initialise(objects.learner)  # type: ignore[misc]
+        experiment = replace(experiment, model=options.reference, initialise=None)
+    return Comparison(experiment, settings, options, job.split or "train")
