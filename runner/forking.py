@@ -15,6 +15,7 @@ import psutil
 from runner.errors import Failure, Interrupted, UserError, headline, report
 from runner.exiting import forget_exit_handlers, run_exit_handlers
 from runner.signals import STOP_SIGNALS
+from runner.store.secrets import masked
 
 
 class Fault(NamedTuple):
@@ -120,12 +121,12 @@ def _run(name: str, work: Callable[[Connection], None], connection: Any, parent:
 
 
 def _portable(name: str, error: BaseException) -> BaseException:
-    """The error in a form that is sure to pass through a pipe."""
+    """The error in a form that is sure to pass through a pipe, without the secrets known here."""
     if isinstance(error, Interrupted | Failure):
         return error
     if isinstance(error, UserError):
-        return UserError(report(error))
-    return Failure(headline(error), f"{name} failed:\n{report(error)}")
+        return UserError(masked(report(error)))
+    return Failure(masked(headline(error)), masked(f"{name} failed:\n{report(error)}"))
 
 
 def _end_with(parent: int) -> None:

@@ -10,4 +10,4 @@ sweep:
   preload: true  # import the config's targets once, before the trials are forked
 
 hydra:
-  sweep: {dir: ""}  # the runner chooses it, unless run= does
+  sweep: {dir: outputs/.hydra}  # replaced by the sweep's folder

@@ -21,6 +21,7 @@ from runner.sweeps.outcome import history
 from runner.sweeps.pool import Ended, Judge
 from runner.sweeps.resources import usable_cores
 from runner.sweeps.running import Order, Running, record_end
+from runner.sweeps.settings import SweepSettings
 from runner.sweeps.watcher import Progress, Score
 
 POLL_SECONDS = 0.5
@@ -69,7 +70,7 @@ class Submitted:
 
 
 class ClusterPool:
-    def __init__(self, launcher: dict[str, Any], jobs: int | None, most: int) -> None:
+    def __init__(self, launcher: dict[str, Any], sweep: SweepSettings, most: int) -> None:
         from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 
         settings = dict(launcher)
@@ -78,7 +79,10 @@ class ClusterPool:
         if self._is_local and settings["tasks_per_node"] > 1:
             raise UserError("submitit's local tasks cannot meet. Use trainer.processes instead.")
         room = settings.get("array_parallelism") or usable_cores()
-        self._capacity = min(most, jobs or room)
+        self._capacity = min(most, sweep.jobs or room)
+        shares_cores = self._is_local and "OMP_NUM_THREADS" not in os.environ
+        share = max(1, usable_cores() // self._capacity) if shares_cores else None
+        self._threads = sweep.threads or share
         common = BaseQueueConf.__dataclass_fields__
         named = {k if k in common else f"{kind}_{k}": value for k, value in settings.items()}
         first = {k: named.pop(k) for k in ["slurm_max_num_timeout"] if k in named}
@@ -100,8 +104,7 @@ class ClusterPool:
         return len(self) >= self._capacity
 
     def start(self, order: Order) -> bool:
-        if self._is_local and "OMP_NUM_THREADS" not in os.environ:
-            order.threads = max(1, usable_cores() // self._capacity)
+        order.threads = self._threads
         _mark(order).unlink(missing_ok=True)
         self._waiting.append(order)
         return True

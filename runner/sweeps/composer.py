@@ -72,7 +72,8 @@ class Composer:
 
     def _compose(self, overrides: list[str]) -> tuple[bytes, DictConfig]:
         typed: Any = OmegaConf.to_container(self._master.hydra.overrides.task)
-        swept = {axis.override.input_line for axis in self._space.axes.values()}
+        axes = self._space.axes.values()
+        swept = {axis.override.input_line for axis in axes if axis.override.is_sweep_override()}
         if overrides == [text for text in typed if text not in swept]:
             whole = pickle.loads(pickle.dumps(self._master))  # Hydra has composed just this.
         else:

@@ -21,27 +21,32 @@ class Dispatch:
         self._plan, self._pool, self._order_for = plan, pool, order_for
         self._stop_on_failure, self._halted = stop_on_failure, False
         self._request = StopRequest()
+        self._signals: list[int] = []  # Received, and not yet passed on to the request.
         self._display = Display(len(plan.trials) - len(plan.waiting))
         self._trials: dict[object, Trial] = {}  # Those with an order out, by their folder.
         self._next: Order | None = None  # Chosen, and waiting for room.
 
     def run(self) -> None:
         plan, pool = self._plan, self._pool
-        with handling(self._request), closing(self._display), closing(pool):
+        noting = handling(lambda number, frame: self._signals.append(number))
+        with noting, closing(self._display), closing(pool):
             self._start_trials()
             while len(pool):
                 if self._stopping():
                     pool.stop()
-                elif not (self._next or plan.has_more() or pool.is_full()):
-                    importlib.import_module("runner.sweeps.plot")  # While a core is idle.
+                elif not (self._next or plan.has_more()):
+                    importlib.import_module("runner.sweeps.plot")  # While the last trials run.
                 for order, error in pool.poll(lambda o, s: plan.judge(self._trials[o.folder], s)):
                     self._end(order, error)
                 self._start_trials()
                 self._display.show(pool.progress(), plan.total)
-        if self._request.number:
+        if self._stopping() and self._request.number:
             raise Interrupted(self._request.number)
 
     def _stopping(self) -> bool:
+        while self._signals:
+            self._display.close()  # The request's message would tear the bars.
+            self._request(self._signals.pop(0), None)
         return self._halted or bool(self._request.number)
 
     def _start_trials(self) -> None:

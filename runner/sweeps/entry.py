@@ -65,7 +65,7 @@ def _folder(master: Any) -> RunFolder:
     if master.command != "train":
         raise UserError(f"To repeat command={master.command} with -m, type it in the command.")
     HydraConfig.instance().set_config(master)
-    if master.run is None and master.hydra.sweep.dir:
+    if master.run is None and not master.hydra.sweep.dir.endswith(".hydra"):
         master.run = master.hydra.sweep.dir
     named = master.tracking.experiment
     folder = chosen_folder(master)

@@ -17,8 +17,11 @@ from runner.sweeps.settings import SweepSettings
 from runner.sweeps.watcher import Progress, Score
 
 MEASURE_SECONDS = 2
-# The runner imports these on first use, and they start no threads or devices on import.
-LATE_IMPORTS = ("PIL", "isal", "jiwer", "pyarrow", "sacrebleu", "scipy", "sklearn", "tokenizers")
+# These import much on first use, and none of it starts a device. A user's own modules might.
+PACKAGES = {
+    *("runner", "torch", "numpy", "sympy", "mpmath", "transformers", "tokenizers", "safetensors"),
+    *("PIL", "isal", "jiwer", "pyarrow", "sacrebleu", "scipy", "sklearn", *sys.stdlib_module_names),
+}
 
 
 @dataclass
@@ -42,6 +45,7 @@ class LocalPool:
             from threadpoolctl import threadpool_limits
 
             threadpool_limits(threads, user_api="blas")
+            os.environ["OMP_NUM_THREADS"] = str(threads)  # For libraries that are imported later.
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -57,7 +61,7 @@ class LocalPool:
 
     def start(self, order: Order) -> bool:
         others = [slot.need for slot in self._slots]
-        need = self._machine.need(order.composed.config.trainer)
+        need = self._machine.need(order.trainer)
         # A trial that resumes keeps its count, and so reaches the very same weights.
         began = order.folder.is_run() and not order.folder.is_blank()
         kept = began and not self._settings.threads and order.folder.description().get("threads")
@@ -92,11 +96,10 @@ class LocalPool:
         return ended
 
     def _import_what_trials_did(self) -> None:
-        """Libraries import much on first use. Doing it here spares all the later trials."""
+        """So that the later trials need not."""
         names, self._unimported = self._unimported, []
-        packages = {*sys.modules, *sys.stdlib_module_names, *LATE_IMPORTS}
         for name in names:
-            if name.partition(".")[0] in packages and not name.startswith("torch._inductor"):
+            if name.partition(".")[0] in PACKAGES and not name.startswith("torch._inductor"):
                 with suppress(Exception):  # Some were made in the trial, and have no file.
                     importlib.import_module(name)
         if names:

@@ -21,8 +21,8 @@ SAMPLED_VALUES = 50
 class Preflight:
     """A fault that is in the keys, or in every trial, stops the sweep. Others wait for their trial.
 
-    Only groups, targets and mappings change a config's keys, so one trial for each combination
-    of those stands for all.
+    Only groups, targets, mappings and lists change a config's keys, so one trial for each
+    combination of those stands for all.
     """
 
     def __init__(self, space: Space, compose: Composer) -> None:
@@ -35,7 +35,7 @@ class Preflight:
             for key, axis in space.axes.items()
             if compose.is_group(key)
             or key.endswith("._target_")
-            or any("={" in option for option in axis.options)
+            or any("={" in option or "=[" in option for option in axis.options)
         ]
 
     def check_settings(self) -> Composed:

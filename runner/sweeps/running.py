@@ -27,6 +27,7 @@ class Order:
     name: str
     composed: Composed
     prunable: bool
+    trainer: dict[str, Any]  # Its settings, for the processes and the device that it needs.
     threads: int | None = None
     gpus: list[str] | None = None
 

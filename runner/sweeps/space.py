@@ -63,6 +63,12 @@ class Space:
                 self.fixed[key] = text
         self.keys = list(latest)
 
+    def pin(self, keys: Iterable[str]) -> Choice:
+        """Make axes of one value out of these keys, where they are fixed. Gives those values."""
+        pinned = {key: self.fixed.pop(key) for key in keys if key in self.fixed}
+        self.axes |= {key: Axis(parsed(text), [text]) for key, text in pinned.items()}
+        return pinned
+
     def overrides(self, choice: Choice) -> list[str]:
         """All of one trial's, in the order typed."""
         given = self.fixed | choice

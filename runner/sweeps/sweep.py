@@ -7,14 +7,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.saved import save_config
-from runner.config.validation import settings_from, validated
+from runner.config.validation import settings_from
 from runner.errors import Interrupted, UserError
 from runner.jobs.folders import experiment_name, shown
 from runner.jobs.record import delivering, description_of, recorded
 from runner.store.folder import RunFolder
-from runner.sweeps.composer import Composer
+from runner.sweeps.composer import Composed, Composer
 from runner.sweeps.dispatch import Dispatch
 from runner.sweeps.grid import Grid, Plan
 from runner.sweeps.invocation import Invocation
@@ -47,6 +48,7 @@ class Sweep:
         """Run these points, or else a search. Gives the outcomes of the trials asked for."""
         with ExitStack() as delivery, self._held():
             self._ledger = ledger = Ledger(self.folder)
+            self._pinned = self._space.pin(ledger.keys)  # They varied in an earlier command.
             ledger.widen([*self._space.axes, *(choices or [{}])[0]], self._compose.value)
             self._preflight.check_unchanged(ledger)
             self._courier = delivery.enter_context(delivering(self._typical.activate()))
@@ -87,22 +89,15 @@ class Sweep:
         if self._typical.config.checkpoints.monitor is None:
             raise UserError("A search needs a score. Set checkpoints.monitor, as to val/loss.")
         settings = settings_from("search", _node(self._typical.config.search), SearchSettings)
-        # Of a key that varied before and is fixed now, only the trials at that value belong.
-        fixed = [key for key in self._ledger.keys if key not in self._space.axes]
-        earlier = [
-            trial
-            for trial in self._ledger.trials
-            if all(trial.point[key] == self._compose.value({}, key) for key in fixed)
-        ]
-        return Search(settings, self._space, earlier, self.trial_at, self._is_done)
+        return Search(settings, self._space, self._ledger.trials, self.trial_at, self._is_done)
 
     def trial_at(self, choice: Choice) -> Trial:
-        return self._ledger.trial(choice, self._compose.value)
+        return self._ledger.trial(self._pinned | choice, self._compose.value)
 
     def _is_done(self, trial: Trial) -> bool:
         if not trial.folder.is_run() or trial.folder.result()["status"] != "finished":
             return False
-        trainer = self._compose(trial.choice).config.trainer
+        trainer = _trainer_of(self._compose(trial.choice))
         limits = [trainer.get(f"max_{unit}") for unit in ("epochs", "steps", "time")]
         return trial.description.get("pruned") or trial.description.get("limits") == limits
 
@@ -114,10 +109,10 @@ class Sweep:
         if "submitit" in launcher["_target_"]:
             from runner.sweeps.cluster import ClusterPool
 
-            return ClusterPool(launcher, self._settings.jobs, most)
+            return ClusterPool(launcher, self._settings, most)
         from runner.sweeps.local import LocalPool
 
-        return LocalPool(self._settings, self._typical.config.trainer, most)
+        return LocalPool(self._settings, _trainer_of(self._typical), most)
 
     def _begin(self) -> None:
         folder, ledger, plan, config = (
@@ -155,9 +150,7 @@ class Sweep:
             self._courier.follow(trial.folder)
         composed = self._compose(trial.choice)
         composed.config.tracking.experiment = experiment_name(self._typical.activate())
-        with suppress(UserError):  # The trial reports that. Here it is for its secrets to be known.
-            validated(composed.activate())
-        return Order(trial.folder, trial.name, composed, self._plan.prunes)
+        return Order(trial.folder, trial.name, composed, self._plan.prunes, _trainer_of(composed))
 
     def _conclude(self, stop: Interrupted | None) -> list[Outcome]:
         folder, asked = self.folder, set(self._plan.trials)
@@ -185,6 +178,14 @@ def shortfall(outcomes: list[Outcome]) -> UserError | None:
     words = {"interrupted": "interrupted", "pending": "not started", "failed": "failed"}
     parts = [f"{counts[status]} {words[status]}" for status in reversed(words) if counts[status]]
     return UserError(f"Of {len(outcomes)} trials, {' and '.join(parts)}.") if parts else None
+
+
+def _trainer_of(composed: Composed) -> dict[str, Any]:
+    """Empty for a config with a fault, which its trial is left to report."""
+    try:
+        return dict(_node(composed.activate().trainer))
+    except (OmegaConfBaseException, ValueError):
+        return {}
 
 
 def _node(node: DictConfig) -> Any:

@@ -34,9 +34,15 @@ class Watcher:
 
     def start(self, training: "Training") -> None:
         self._monitor, self._folder = training.keeper.monitor, training.keeper.folder
-        self._count = 0
-        if self._monitor:
-            self._folder.describe(monitor=self._monitor.name, mode=self._monitor.mode)
+        self._count, self._pruned = 0, False
+
+    def __enter__(self) -> None:
+        """Only the end counts: until then, a kill may take the trial back to before its pruning."""
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        if self._pruned and kind is None:
+            tags = self._folder.description()["tags"] | {"pruned": "true"}
+            self._folder.describe(pruned=True, tags=tags)
 
     def __call__(self, step: "Step") -> None:
         if step.scheduled and self._monitor:
@@ -54,14 +60,14 @@ class Watcher:
             self._connection.send(Score(self._count, as_loss(score, mode)))
             if self._connection.recv():
                 log.info("Pruned: other trials were better at this point.")
-                self._folder.describe(pruned=True)
+                self._pruned = True
                 step.stop()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self._count}
+        return {"count": self._count, "pruned": self._pruned}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._count = state["count"]
+        self._count, self._pruned = state["count"], state["pruned"]
 
 
 def as_loss(score: float, mode: str) -> float:
