@@ -10,7 +10,15 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_omega_conf_dumper
 
 PACKAGE = Path(__file__).parents[1]
-SHIPPED = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
+
+
+def shipped(folder: str) -> Path:
+    """A folder that a wheel has inside the package, and a checkout has beside it."""
+    inside = PACKAGE / Path(folder).name
+    return inside if inside.is_dir() else PACKAGE.parent / folder
+
+
+SHIPPED = shipped("conf")
 
 # Choosing one of these groups replaces its node. Choosing any other adds to the config.
 REPLACED_GROUPS = ("dataset", "model", "task", "optimizer", "scheduler")

@@ -1,6 +1,7 @@
 """The checkpoints that a run keeps: the k best and the latest."""
 
 import itertools
+import logging
 import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -20,7 +21,8 @@ from runner.store.checkpoint import (
 )
 from runner.store.files import flush_to_disk, read_versioned
 from runner.store.folder import RunFolder
-from runner.terminal import log
+
+log = logging.getLogger("runner")
 
 Ranking = list[dict[str, Any]]  # Best first, each with `step`, `score` and `metrics`.
 

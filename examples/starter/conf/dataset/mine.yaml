@@ -1,0 +1,2 @@
+_target_: project.load
+size: 2000

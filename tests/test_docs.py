@@ -1,0 +1,46 @@
+"""The manual's commands run, its links lead somewhere, and it names every setting.
+
+A block of commands is left out if the line before it is `<!-- not run: why -->`.
+"""
+
+import dataclasses
+import re
+import shlex
+import sys
+
+import pytest
+from harness import ROOT
+
+from runner.config.defaults import SETTINGS
+from runner.engine.settings import EvaluatorSettings
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(<!-- not run: .+ -->\n)?```sh\n((?:.*\n)*?)```")
+
+
+def commands(page):
+    blocks = [text for skipped, text in BLOCK.findall(page.read_text()) if not skipped]
+    return "".join(blocks).replace("python -m", f"{shlex.quote(sys.executable)} -m")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda p: p.name)
+def test_the_commands_of_a_page_run_in_an_empty_folder(project, tmp_path_factory, page):
+    script = commands(page) + "wait"
+    project.run(script, command=("bash", "-e", "-c"), cwd=tmp_path_factory.mktemp("empty"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_every_setting_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    fields = (dataclasses.fields(kind) for kind in (*SETTINGS.values(), EvaluatorSettings))
+    names = [field.name for group in fields for field in group]
+    assert [name for name in names if not re.search(rf"[`.]{name}[`=]", manual)] == []
