@@ -36,7 +36,7 @@ def check_type(field: str, value: Any, hint: Any) -> None:
     raise BadValue(field, value, f"must be {' or '.join(expected)}.")
 
 
-_hints = functools.cache(typing.get_type_hints)
+_hints: Any = functools.cache(typing.get_type_hints)
 
 
 @dataclasses.dataclass(kw_only=True)

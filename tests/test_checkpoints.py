@@ -204,7 +204,7 @@ def test_files_that_the_run_did_not_write_are_left_alone(tmp_path):
 
 def test_a_folder_with_someone_elses_files_is_refused(tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
-    with pytest.raises(UserError, match="not a run folder.*config.yaml"):
+    with pytest.raises(UserError, match=r"not a run folder.*config\.yaml"):
         fit(tmp_path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
 
@@ -215,7 +215,7 @@ def test_a_newer_format_is_refused(tmp_path, name):
     (tmp_path / name).write_text(
         json.dumps(json.loads((tmp_path / name).read_text()) | {"format": 2})
     )
-    with pytest.raises(UserError, match="format version 2.*Upgrade"):
+    with pytest.raises(UserError, match=r"format version 2.*Upgrade"):
         fit(tmp_path)
     assert kept(tmp_path) == [7]
 

@@ -26,7 +26,8 @@ def assert_same_run(run, whole, curves=CURVES):
     assert result(run)["best"] == result(whole)["best"]
     for name in curves:
         assert points(run, name) == points(whole, name) != [], name
-    assert sorted(os.listdir(run / "checkpoints")) == sorted(os.listdir(whole / "checkpoints"))
+    kept = [{path.name for path in (each / "checkpoints").iterdir()} for each in (run, whole)]
+    assert kept[0] == kept[1]
 
 
 class WithMedian(toys.Tagging):

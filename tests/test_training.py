@@ -247,7 +247,7 @@ def test_epoch_time_leaves_evaluation_out(tmp_path, monkeypatch):
 
 
 class Convolutional(nn.Module):
-    """`flatten` says how it turns feature maps into rows: in a way that is safe, fails, or is wrong."""
+    """`flatten` says how it makes rows of channels-last maps: safely, with an error, or wrongly."""
 
     def __init__(self, flatten):
         super().__init__()

@@ -1,4 +1,4 @@
-"""A metric and a callback of your own. Run `python -m runner experiment=extended` in this folder."""
+"""A metric and a callback of your own. In this folder: python -m runner experiment=extended"""
 
 from dataclasses import dataclass
 

@@ -136,7 +136,7 @@ class Collator:
         else:
             real = torch.zeros(shape, dtype=torch.bool)
             for index, leaf in leaves:
-                region = (*index, *map(slice, np.shape(leaf)))
+                region: Any = (*index, *map(slice, np.shape(leaf)))
                 padded[region], real[region] = _exactly(_tensor(leaf), dtype, name), True
         if masked_axes == axes:
             return padded, real
@@ -177,7 +177,7 @@ def _leaves(value: Any, index: Shape) -> list[tuple[Shape, Any]]:
         return [(index, value)]
     if not isinstance(value, list | tuple):
         raise UserError(f"A field with a pad value holds a {type(value).__name__}, not a sequence.")
-    if value and (isinstance(value[0], list | tuple) or getattr(value[0], "ndim", 0)):
+    if value and (isinstance(value[0], list | tuple) or getattr(value[0], "ndim", 0) > 0):
         return [leaf for i, item in enumerate(value) for leaf in _leaves(item, (*index, i))]
     return [(index, value)]
 

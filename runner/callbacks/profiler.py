@@ -1,6 +1,5 @@
 """Where a run's time goes."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
@@ -33,7 +32,7 @@ class Profiler(Settings):
     def start(self, training: Training) -> None:
         self._synchronize = training.learner.world.synchronize
         self._trace_path = training.keeper.folder.path / "trace.json"
-        self._seconds: dict[str, float] = Counter()
+        self._seconds: dict[str, float] = dict.fromkeys(PHASES, 0.0)
         # Between the timed calls, the loop does nothing but wait for the next batch.
         self._phases, self._since = ["data"], perf_counter()
         timed = [

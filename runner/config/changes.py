@@ -66,7 +66,7 @@ def _is_free(key: str, old: Any, new: Any, targets: dict[str, Any], values: dict
         return values["evaluator"][name]["batches"] is None  # Else it sets the window's size.
     # A new place for the data; whether the data is the same is seen from its content.
     resolved = dict(leaves(values)).get(key)
-    places = resolved if isinstance(resolved, list) else [resolved]
+    places: list[Any] = resolved if isinstance(resolved, list) else [resolved]
     is_place = places and all(looks_like_path(key, p) and os.path.exists(p) for p in places)  # noqa: PTH110
     return bool(is_place) and (old is None) == (new is None) and not _is_weights(key, old, new)
 

@@ -52,4 +52,4 @@ def load_config(folder: RunFolder) -> dict[str, Any]:
         moved = origin != Path.cwd() and looks_like_path(key, value)
         return str(origin / value) if moved and os.path.exists(origin / value) else value  # noqa: PTH110
 
-    return rewritten(OmegaConf.to_container(OmegaConf.load(folder.config_path)), relocated)  # type: ignore[no-any-return]
+    return rewritten(OmegaConf.to_container(OmegaConf.load(folder.config_path)), relocated)

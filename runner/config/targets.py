@@ -39,7 +39,7 @@ def locate(key: str, path: Any) -> Callable[..., Any]:
             raise UserError(f"{problem} {_absence(found, parts[:count])}") from None
     if not callable(found):
         raise UserError(f"{key}._target_={path} is not a class or a function.")
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _absence(owner: Any, parts: list[str]) -> str:
@@ -96,7 +96,7 @@ def required(target: Any, arguments: Mapping[str, Any]) -> list[str]:
 def call(key: str, target: Any, args: Sequence[Any], arguments: Mapping[str, Any]) -> Any:
     if missing := required(target, arguments)[len(args) :]:
         raise UserError(
-            f"{key} needs {key}.{missing[0]}. Add it to the config, or run with +{key}.{missing[0]}=..."
+            f"{key} needs {missing[0]}. Add it to the config, or run with +{key}.{missing[0]}=..."
         )
     try:
         return target(*args, **arguments)

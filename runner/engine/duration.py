@@ -44,7 +44,7 @@ class Duration:
         raise BadValue(
             field,
             text,
-            "is not a duration. Write a number above 0 and a unit: 50steps, 1epoch, 30s, 10min, 4h.",
+            "is not a duration. Write a number above 0 and a unit: 50steps, 1epoch, 30s, 4h.",
         )
 
     def due(self, progress: Progress) -> bool:

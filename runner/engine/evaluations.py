@@ -32,7 +32,7 @@ class Evaluations:
                 raise UserError(
                     f"evaluator.{name}.split={evaluator.split}, but the dataset has only "
                     f"{listed(sources.dataset.keys())}. Choose one of them, or drop the evaluator "
-                    f"with evaluator.{name}=null and, if it was monitored, checkpoints.monitor=null."
+                    f"with evaluator.{name}=null (and checkpoints.monitor=null if it ranks)."
                 )
         self.evaluators = evaluators
         self.tester: Evaluator | None = None

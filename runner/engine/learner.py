@@ -162,7 +162,7 @@ class Learner:
 
     def weights(self) -> Weights:
         """A copy of the state dicts on the host. All processes must ask together."""
-        return self.collect({name: module.state_dict() for name, module in self.modules.items()})  # type: ignore[no-any-return]
+        return self.collect({name: module.state_dict() for name, module in self.modules.items()})
 
     def collect(self, state: Any) -> Any:
         """A whole copy of some state on the main process's host, and None on the others."""

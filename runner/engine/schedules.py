@@ -212,7 +212,7 @@ class TorchSchedule:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return self._scheduler.state_dict()  # type: ignore[no-any-return]
+        return self._scheduler.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._scheduler.load_state_dict(state)

@@ -1,7 +1,7 @@
 """The engine's settings and their defaults. docs/config.md explains each."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from runner.engine.duration import Duration
 from runner.settings import BadValue, Settings
@@ -21,7 +21,7 @@ class Compute(Settings):
     deterministic: bool = False
     sync_batch_norm: bool = False
 
-    positive = ("processes", "micro_batches")
+    positive: ClassVar[tuple[str, ...]] = ("processes", "micro_batches")
 
 
 @dataclass(kw_only=True)

@@ -66,7 +66,9 @@ class Trainer(TrainerSettings):
                 training = assemble(self, experiment, sources, world, folder)
                 if world.is_main:
                     ready()
-                    folder.describe(data=data, limits=limits)
+                    monitor = training.keeper.monitor
+                    ranked = {"monitor": monitor.name, "mode": monitor.mode} if monitor else {}
+                    folder.describe(data=data, limits=limits, **ranked)
                 _see_through(training)
             return world.from_main(folder.result)
 
@@ -83,7 +85,9 @@ def _same_data(
     folder: RunFolder, sources: Sources, splits: Iterable[str], world: World
 ) -> dict[str, Any]:
     """Refuse data other than the run began with, and give the fingerprints to keep."""
-    saved = world.from_main(lambda: {} if folder.is_blank() else folder.description()["data"])
+    saved: dict[str, Any] = world.from_main(
+        lambda: {} if folder.is_blank() else folder.description()["data"]
+    )
     for name in splits:
         if name not in saved:
             saved[name] = fingerprint(sources[name])
@@ -91,7 +95,7 @@ def _same_data(
             then, now = saved[name]["size"], sources[name].size
             how = "holds other examples" if then == now else f"has {now} examples, not {then}"
             raise ExperimentChanged(folder.path, [f"the data: the {name} split {how}"])
-    return saved  # type: ignore[no-any-return]
+    return saved
 
 
 def _see_through(training: Training) -> None:
@@ -105,7 +109,7 @@ def _see_through(training: Training) -> None:
         with ExitStack() as stack:
             stack.enter_context(handling(training.stop))
             training.callbacks.enter(stack)
-            stack.push(lambda kind, error, trace: error and _rescue(training, error))
+            stack.push(lambda kind, error, trace: _rescue(training, error) if error else None)
             for _ in training.steps():
                 pass
             _test(training)

@@ -48,7 +48,7 @@ def recorded(folder: RunFolder, keep_refusal: bool = True) -> Iterator[None]:
             yield
         except BaseException as error:
             with suppress(OSError):  # A full disk must not hide the error that it caused.
-                if isinstance(error, Exception):
+                if isinstance(error, Exception) and handler.stream:
                     handler.stream.write(masked(report(error)) + "\n")
                 # A resume that was refused, or never began, leaves the run's own status alone.
                 refused = isinstance(error, UserError) and not isinstance(error, Failure)

@@ -4,9 +4,9 @@ import collections
 import copy
 import copyreg
 import io
+import pathlib
 import pickle
 import re
-import pathlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path

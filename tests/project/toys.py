@@ -105,10 +105,9 @@ class Tagging:
         logits, mask = model(batch["tokens"], batch["tokens_mask"]), batch["tags_mask"]
         total = F.cross_entropy(logits.transpose(1, 2).float(), batch["tags"], reduction="sum")
         if "SEEN" in os.environ:
+            mode = "train" if model.training else "eval"
             with open(os.environ["SEEN"], "a") as file:  # noqa: PTH123
-                file.write(
-                    f"{'train' if model.training else 'eval'} {self.step} {batch['index'].tolist()}\n"
-                )
+                file.write(f"{mode} {self.step} {batch['index'].tolist()}\n")
         return {
             "loss": Mean(total * self.strike(model.training), mask.sum()),
             "accuracy": Mean((logits.argmax(-1) == batch["tags"]).sum(), mask.sum()),

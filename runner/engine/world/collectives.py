@@ -34,7 +34,7 @@ def gather(rows: Tensor) -> Tensor:
         )
     before, after = shapes[: dist.get_rank(), 0].sum(), shapes[dist.get_rank() + 1 :, 0].sum()
     zeros = [rows.new_zeros((int(count), *rows.shape[1:])) for count in (before, after)]
-    return _Sum.apply(torch.cat([zeros[0], rows, zeros[1]]))  # type: ignore[no-any-return]
+    return _Sum.apply(torch.cat([zeros[0], rows, zeros[1]]))
 
 
 class _Sum(torch.autograd.Function):
@@ -58,7 +58,7 @@ def synchronise_batch_norm(model: nn.Module) -> None:
     """
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            module.forward = _SharedStatistics(module)  # type: ignore[method-assign]
+            module.forward = _SharedStatistics(module)  # type: ignore[assignment]
 
 
 class _SharedStatistics:
@@ -73,7 +73,7 @@ class _SharedStatistics:
     def __call__(self, inputs: Tensor) -> Tensor:
         layer = self.layer
         if not (layer.training and batch_is_shared.get()):
-            return type(layer).forward(layer, inputs)  # type: ignore[no-any-return]
+            return type(layer).forward(layer, inputs)
         values = inputs.movedim(1, -1).to(torch.promote_types(inputs.dtype, torch.float32))
         flat = values.reshape(-1, layer.num_features)
         sums = _Sum.apply(torch.cat([flat.sum(0), flat.new_full((1,), len(flat))]))
@@ -88,4 +88,4 @@ class _SharedStatistics:
         values = (values - mean) * (variance + layer.eps).rsqrt()
         if layer.affine:
             values = values * layer.weight + layer.bias
-        return values.movedim(-1, 1).to(inputs.dtype)  # type: ignore[no-any-return]
+        return values.movedim(-1, 1).to(inputs.dtype)

@@ -12,12 +12,12 @@ def is_sharded(tensor: Any) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """The piece that this process holds, sharing its memory."""
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()  # type: ignore[no-any-return]
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
 
 
 def whole(tensor: Any) -> Tensor:
     """The full tensor. If it is sharded, all processes must ask together."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def laid_out_like(full: Tensor, template: Any) -> Tensor:

@@ -70,7 +70,7 @@ class World:
         def moved(value: Any) -> Any:
             return value.to(self.device) if hasattr(value, "to") else value
 
-        return map_tensors(lambda t: t.to(self.device, non_blocking=True), batch, moved)  # type: ignore[no-any-return]
+        return map_tensors(lambda t: t.to(self.device, non_blocking=True), batch, moved)
 
     def agree(self, *numbers: float) -> Sequence[float]:
         """The largest of each number over all processes."""
