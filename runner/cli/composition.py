@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 from runner.cli import completion
 from runner.cli.explanations import explained
+from runner.cli.help import help_text
 from runner.cli.overrides import Typed, is_group
 from runner.config.defaults import SETTINGS, config_folders, defaults_of, register
 from runner.config.keys import REPLACED_GROUPS, SHIPPED, leaves
@@ -28,6 +29,9 @@ def run_composed(task: Callable[[Any], None]) -> None:
     _allow_hydra_on_python_3_14()
     parser = get_args_parser()
     args = parser.parse_intermixed_args()
+    if args.help:
+        print(help_text(config_folders(args.config_dir, args.overrides)))
+        return
     if args.shell_completion and args.overrides == ["install=bash"]:
         print(completion.SCRIPT)
         return
@@ -79,7 +83,7 @@ def run_composed(task: Callable[[Any], None]) -> None:
 
 def _prepare_multirun(args: argparse.Namespace) -> bool:
     """A search or a sweep's folder implies -m. Gives whether -m repeats another command."""
-    if args.help or args.hydra_help or args.cfg or args.info:
+    if args.hydra_help or args.cfg or args.info:
         return False
     typed = {each.key: each for each in map(Typed.parse, args.overrides)}
     command = typed["command"].value if "command" in typed else "train"
@@ -88,7 +92,7 @@ def _prepare_multirun(args: argparse.Namespace) -> bool:
     )
     is_sweep = folder and folder.is_run() and folder.description().get("kind") == "sweep"
     if command == "train":
-        args.multirun |= "search" in typed
+        args.multirun |= "search" in typed and typed["search"].value not in (None, "null")
         if folder and is_sweep:
             from runner.cli.multirun import continue_sweep
 
