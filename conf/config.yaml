@@ -23,7 +23,6 @@ defaults:
   - search: null
   - experiment: null
   - debug: null
-  - override hydra/help: runner
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -1,28 +1,36 @@
-"""Running Hydra on the command line, with an existing run's saved config as the base."""
+"""Running Hydra on the command line."""
 
 import argparse
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hydra import version
+from hydra import compose, initialize, version
 from hydra._internal.utils import _run_hydra, get_args_parser
-from hydra.core.config_store import ConfigStore
-from omegaconf import OmegaConf
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
 
 from runner.cli import completion
+from runner.cli.base import based_on_run
 from runner.cli.explanations import explained
 from runner.cli.help import help_text
-from runner.cli.overrides import Typed, is_group
-from runner.config.defaults import SETTINGS, config_folders, defaults_of, register
-from runner.config.keys import REPLACED_GROUPS, SHIPPED, leaves
-from runner.config.saved import load_config, origin_of
+from runner.cli.overrides import Typed
+from runner.config.defaults import config_folders, register
 from runner.errors import UserError
 from runner.store.folder import RunFolder
 from runner.sweeps.invocation import Invocation
+
+HYDRA_FLAGS = (
+    "multirun",
+    "cfg",
+    "resolve",
+    "info",
+    "hydra_help",
+    "shell_completion",
+    "config_path",
+)
 
 
 def run_composed(task: Callable[[Any], None]) -> None:
@@ -50,7 +58,7 @@ def run_composed(task: Callable[[Any], None]) -> None:
             from runner.cli.multirun import first_options
 
             typed = first_options(typed, folders) + typed
-        primary, typed = _based_on_run(primary, typed, folders, args.multirun)
+        primary, typed = based_on_run(primary, typed, folders, args.multirun)
         overrides = [str(each) for each in typed]
     register(folders)
     args.config_name, args.overrides = primary, overrides
@@ -66,13 +74,19 @@ def run_composed(task: Callable[[Any], None]) -> None:
             failures.append(error)
 
     def completed(own: list[str]) -> list[str]:
-        typed = _based_on_run(primary, [Typed.parse(text) for text in own], folders, True)[1]
+        typed = based_on_run(primary, [Typed.parse(text) for text in own], folders, True)[1]
         return [str(each) for each in typed]
 
     config_dir = args.config_dir and str(Path(args.config_dir).resolve())
     try:
-        # `hydra.main` does only this, but on `sys.argv`, which is to stay as it was typed.
-        _run_hydra(args, parser, Invocation(guarded, asked, completed, config_dir), None, primary)
+        if not any(vars(args)[flag] for flag in HYDRA_FLAGS) and (
+            config := _composed_alone(primary, overrides)
+        ):
+            guarded(config)
+        else:
+            # `hydra.main` does only this, but on `sys.argv`, which is to stay as it was typed.
+            invocation = Invocation(guarded, asked, completed, config_dir)
+            _run_hydra(args, parser, invocation, None, primary)
     except Exception as error:
         if explanation := explained(error, folders):
             raise explanation from None
@@ -105,82 +119,19 @@ def _prepare_multirun(args: argparse.Namespace) -> bool:
     return bool(args.multirun)
 
 
-def _based_on_run(
-    primary: str, typed: list[Typed], folders: list[Path], sweeping: bool
-) -> tuple[str, list[Typed]]:
-    """The name of the primary config, and the overrides that then apply to it."""
-    base: Any = OmegaConf.to_container(OmegaConf.load(SHIPPED / "config.yaml"))
-    slots = {next(iter(entry)) for entry in base["defaults"] if isinstance(entry, dict)}
-    typed = [replace(t, prefix="") if t.key in slots and t.prefix != "~" else t for t in typed]
-    run = next((each.text() for each in reversed(typed) if each.key == "run"), None)
-    if sweeping or run is None or not (folder := RunFolder(run)).is_run():
-        return primary, typed + _unused_defaults(typed, folders)
-    if not folder.config_path.exists():
-        return primary, typed
-    sys.path.append(str(origin_of(folder)))
-    saved = load_config(folder)
-    for each in typed:
-        if each.key in REPLACED_GROUPS:
-            saved.pop(each.key, None)
-    ConfigStore.instance().store("saved_run", _primary_from(saved, base, typed, folders))
-    return "saved_run", [
-        _repeatable(each, folders) for each in typed if not _drops_group(each, slots)
-    ]
+def _composed_alone(primary: str, overrides: list[str]) -> DictConfig | None:
+    """The config of a single run, or None if it asks for Hydra's own launcher.
 
-
-def _primary_from(
-    saved: dict[str, Any], base: dict[str, Any], typed: list[Typed], folders: list[Path]
-) -> Any:
-    """The saved config in place of the defaults, followed by an empty slot for each group."""
-    kept = [
-        e for e in base["defaults"] if isinstance(e, str) and e.startswith(("options/", "_self_"))
-    ]
-    slots = [
-        entry if next(iter(entry)).startswith("override") else dict.fromkeys(entry)
-        for entry in base["defaults"]
-        if isinstance(entry, dict)
-    ]
-    # A setting that is newer than the run has its default.
-    newer = {key: defaults_of(kind) for key, kind in SETTINGS.items()}
-    merged = {key: node | saved.get(key, {}) for key, node in newer.items()}
-    config = OmegaConf.create(base | saved | merged | {"defaults": kept + slots})
-    for each in typed:  # Hydra cannot delete what the first command has deleted already.
-        absent = OmegaConf.select(config, each.key, throw_on_resolution_failure=False) is None
-        if each.prefix == "~" and absent and not is_group(each.key, folders):
-            OmegaConf.update(config, each.key, "deleted", force_add=True)
-    return config
-
-
-def _repeatable(typed: Typed, folders: list[Path]) -> Typed:
-    """What the first command added is there now, and what it deleted has no value to match."""
-    if is_group(typed.key, folders):
-        return typed
-    if typed.prefix == "~":
-        return replace(typed, value=None)
-    return replace(typed, prefix="++") if typed.prefix else typed
-
-
-def _drops_group(typed: Typed, slots: set[str]) -> bool:
-    return typed.prefix == "~" and typed.key in slots
-
-
-def _unused_defaults(typed: list[Typed], folders: list[Path]) -> list[Typed]:
-    """Drop the default of each group whose `_target_` the experiment file writes out itself.
-
-    Otherwise the default model's keys would be merged into the user's own model.
+    That launcher composes twice and copies the result, which takes a quarter of a second more.
     """
-    name = next((each.value for each in typed if each.key == "experiment"), None)
-    files = [
-        file for folder in folders[:-1] if (file := folder / f"experiment/{name}.yaml").is_file()
-    ]
-    overlay: Any = OmegaConf.to_container(OmegaConf.load(files[0])) if files else {}
-    targets = {key.removesuffix("._target_") for key, _ in leaves(overlay)}
-    chosen = {each.key for each in typed}
-    return [
-        Typed("~", group, None)
-        for group in REPLACED_GROUPS
-        if group in targets - chosen and f"/{group}" not in str(overlay.get("defaults"))
-    ]
+    with initialize(None, "runner", version_base="1.3"):
+        config = compose(primary, overrides, return_hydra_config=True)
+    if config.hydra.mode or config.hydra.callbacks or config.hydra.job.env_set:
+        return None
+    HydraConfig.instance().set_config(config)
+    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    OmegaConf.set_struct(own, True)
+    return own
 
 
 def _allow_hydra_on_python_3_14() -> None:

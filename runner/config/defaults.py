@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -47,7 +46,7 @@ def config_folders(config_dir: str | None, overrides: Sequence[str] = ()) -> lis
     folders = [folder for folder in dict.fromkeys(given + here) if folder != SHIPPED.resolve()]
     for folder in folders:
         # In a checkout of the runner itself, that file is the runner's own.
-        if (folder / "config.yaml").exists() and not (folder / "hydra/help/runner.yaml").exists():
+        if (folder / "config.yaml").exists() and not (folder / "options/ui.yaml").exists():
             raise UserError(
                 f"{folder / 'config.yaml'} would hide the runner's own. Move it to "
                 f"{folder / 'experiment/NAME.yaml'}, begin it with `# @package _global_`, and run "
@@ -63,7 +62,6 @@ def register(folders: Sequence[Path]) -> None:
     store.store("settings", settings | {"evaluator": {"val": evaluator_defaults()}})
     store.store("evaluator", evaluator_defaults(), group="settings")
     register_resolvers()
-    OmegaConf.register_new_resolver("groups", lambda: _group_listing(folders), replace=True)
 
     class Folders(SearchPathPlugin):
         def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
@@ -76,19 +74,3 @@ def register(folders: Sequence[Path]) -> None:
 def register_resolvers() -> None:
     # A reference stays as it is written until the graph has built its object.
     OmegaConf.register_new_resolver("ref", lambda path: f"${{ref:{path}}}", replace=True)
-
-
-def _group_listing(folders: Sequence[Path]) -> str:
-    groups: dict[str, set[str]] = {}
-    for file in (file for folder in folders for file in folder.glob("*/*.yaml")):
-        groups.setdefault(file.parent.name, set()).add(file.stem)
-    return "\n".join(
-        textwrap.fill(
-            " ".join(sorted(options)),
-            79,
-            initial_indent=f"  {group:<11}",
-            subsequent_indent=" " * 13,
-        )
-        for group, options in sorted(groups.items())
-        if group != "options"
-    )

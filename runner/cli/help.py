@@ -1,0 +1,37 @@
+"""`--help`, on one screen. Hydra's own takes a second, since it lists every config it can reach."""
+
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+TEMPLATE = """\
+Usage: python -m runner [-m] [command=NAME] [GROUP=OPTION] [KEY=VALUE ...]
+
+Commands (command=NAME)
+  train     train, or continue run=DIR (the default); with -m, a sweep
+  evaluate  score checkpoints: run=DIR checkpoint=best split=test
+  predict   write predictions: run=DIR split=test output=FILE
+  export    write an MLflow model: run=DIR output=DIR
+  check     test a model and task before training them
+  parity    hold a fast implementation against a reference
+  ui        open MLflow's UI
+  sync      deliver what MLflow has not received
+  init      write a starter project in this folder
+
+Config groups (GROUP=OPTION; ./conf is searched too)
+{groups}
+
+Examples: optimizer.lr=3e-4  trainer.processes=2  -m seed=0,1,2
+--cfg job prints the config, and --hydra-help lists Hydra's flags."""
+
+
+def help_text(folders: Sequence[Path]) -> str:
+    groups: dict[str, set[str]] = {}
+    for file in (file for folder in folders for file in folder.glob("*/*.yaml")):
+        groups.setdefault(file.parent.name, set()).add(file.stem)
+    del groups["options"]
+    lines = (
+        textwrap.fill(f"  {group:<11}{' '.join(sorted(names))}", 79, subsequent_indent=" " * 13)
+        for group, names in sorted(groups.items())
+    )
+    return TEMPLATE.format(groups="\n".join(lines))
