@@ -1,0 +1,1 @@
+"""The jobs in other runners. None of these imports this project's engine."""
