@@ -3,6 +3,7 @@ import os
 # Before torch or MLflow is imported, here or in any command that a test starts.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each command would compile the package anew.
 for name in [name for name in os.environ if name.startswith(("SLURM_", "MLFLOW_TRACKING_"))]:
     del os.environ[name]
 
