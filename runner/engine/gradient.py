@@ -17,6 +17,10 @@ Values = dict[str, Metric]
 NONE, SPARSE, DENSE = range(3)  # Forms of a gradient. Over the processes, the highest holds.
 
 
+class NoGradient(UserError):
+    """A loss that depends on no trainable parameter."""
+
+
 class Gradient:
     """Leaves in `.grad` the gradient of each term's total over its count in the whole step."""
 
@@ -132,7 +136,7 @@ def _divided(terms: dict[str, Mean], counts: dict[str, Any]) -> Tensor:
     first, *rest = (term.total / _or_one(counts.get(name, 0)) for name, term in terms.items())
     loss = sum(rest, first)
     if not getattr(loss, "requires_grad", False) and any(t.count for t in terms.values()):
-        raise UserError(
+        raise NoGradient(
             "The task's loss has no gradient. Compute it from the model's outputs without "
             ".item(), .detach() or no_grad, and leave some parameter unfrozen."
         )
