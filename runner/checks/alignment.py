@@ -39,8 +39,8 @@ def aligned(
             for row, (alone, own) in enumerate(zip(alones, batched, strict=True)):
                 yield from _own(alone[0], own, row, path)
         else:  # A tuple of outputs, or one for each position, of which some examples have fewer.
-            for index, parts in enumerate(zip(batched, *alones, strict=False)):
-                yield from aligned(parts[1:], parts[0], any_row, f"{path}[{index}]")
+            for index, (whole, *parts) in enumerate(zip(batched, *alones, strict=False)):
+                yield from aligned(parts, whole, any_row, f"{path}[{index}]")
     elif isinstance(batched, Tensor) and all(isinstance(alone, Tensor) for alone in alones):
         for row, alone in enumerate(alones):
             views = list(_rows(alones, batched, row, range(count) if any_row else [row]))

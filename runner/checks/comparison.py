@@ -68,8 +68,9 @@ class Comparison:
     def __post_init__(self) -> None:
         options, count = self.options, max(self.options.rounds, self.options.updates)
         self.pairs = list(options.pairs) if options.candidate is None else [OWN_PAIR]
-        if options.candidate is not None and not isinstance(options.candidate, nn.Module):
-            raise UserError("parity.candidate must build to an nn.Module. Give it a _target_.")
+        for side in ("reference", "candidate"):
+            if not isinstance(getattr(options, side), nn.Module | None):
+                raise UserError(f"parity.{side} must build to an nn.Module. Give it a _target_.")
         if options.inputs is not None:
             self.experiment = replace(self.experiment, task=towards_noise)
         with strictly():
@@ -87,6 +88,7 @@ class Comparison:
         if not self._calls:
             raise UserError("The task calls no layer or method of the model. Give parity.inputs.")
 
+    @strictly()
     def run(self, pair: str) -> Report:
         options, model = self.options, self.experiment.model
         if reason := reason_to_skip(pair, self._device, model, self._calls):
@@ -98,13 +100,12 @@ class Comparison:
             without_dropout(each.model)
         own_type = coarsest(model.parameters())
         cast = coarsest(theirs.model.parameters(), own_type)
-        with strictly():
-            reference = Side(mine, self.settings, first)
-            candidate = Side(
-                theirs,
-                self.settings,
-                second,
-                layout.to_reference,
-                None if cast == own_type else cast,
-            )
-            return Contest(pair, reference, candidate, layout, options).report(self._shares)
+        reference = Side(mine, self.settings, first)
+        candidate = Side(
+            theirs,
+            self.settings,
+            second,
+            layout.to_reference,
+            None if cast == own_type else cast,
+        )
+        return Contest(pair, reference, candidate, layout, options).report(self._shares)

@@ -86,7 +86,7 @@ class _Consistency:
 
     def _crash_alone(self) -> Finding | None:
         try:
-            with Trace(self.learner.model, outputs=False) as trace:
+            with Trace(self.learner.model, inner=True, outputs=False) as trace:
                 self._run(self.learner.task, [0])
         except Exception as error:
             where = label(trace.unfinished[-1].name) if trace.unfinished else "the task"

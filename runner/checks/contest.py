@@ -74,6 +74,7 @@ class Contest:
             findings += self._updates(shares[: self.options.updates])
         except _Raised as raised:
             findings.append(Finding(self.name, "the candidate", "failed", note=str(raised)))
+        layers.sort(key=lambda finding: finding.status != "failed")
         return Report(worst_of_each(layers + findings), {self.name: speed})
 
     def _synchronise(self, mode: str) -> None:
@@ -133,7 +134,7 @@ class Contest:
             def again(before: Any = before, run: Any = run) -> Results:
                 with self.reference.learner.undisturbed():
                     before.restore()
-                    return run(self.reference, layer)  # type: ignore[no-any-return]
+                    return run(self.reference, layer)
 
             if layer:
                 pairs = {k: p for k, p in pairs.items() if k[0] == OUTPUT or p[1] is not None}
@@ -154,7 +155,8 @@ class Contest:
     ) -> Iterator[tuple[Finding, tuple[str, str]]]:
         verdicts = judged(pairs, self.precision, self.options.tolerance, again, 2 * drift)
         for key, verdict in verdicts.items():
-            worst = worst_elements(*pairs[key], self.options.worst) if self.options.worst else []
+            (expected, found), count = pairs[key], self.options.worst
+            worst = worst_elements(expected, found, count) if count else []
             yield Finding.of(verdict, self.name, key[0], where=key[1], worst=worst), key
 
     def _layers(self, share: Share, mode: str, number: int, whole: list[Finding]) -> list[Finding]:
@@ -211,7 +213,7 @@ class Contest:
                 side.run(case, gradients)
                 times[-1][place] += side.seconds
         slow, fast = map(min, zip(*times, strict=True))
-        return slow / fast  # type: ignore[no-any-return]
+        return slow / fast
 
 
 class _Raised(Exception):

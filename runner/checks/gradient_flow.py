@@ -12,6 +12,7 @@ from runner.checks.report import Finding
 from runner.checks.settings import CheckSettings
 from runner.checks.subject import Subject
 from runner.checks.tracing import Trace, label, leaves
+from runner.engine.gradient import NoGradient
 from runner.engine.learner import Learner
 from runner.engine.nonfinite import NonFinite
 from runner.engine.optimizers import matching
@@ -45,6 +46,8 @@ def check_gradients(subject: Subject, options: CheckSettings) -> list[Finding]:
         for number, share in enumerate(shares, 1):
             try:
                 step(share, number)
+            except NoGradient:
+                continue
             except NonFinite:
                 look()
                 return _not_finite(learner, share, number, largest)

@@ -43,7 +43,7 @@ def layout_of(given: Any) -> Layout:
             "A layout is a mapping from the reference's names to the candidate's, or an object "
             "with the methods to_candidate(state_dict) and to_reference(state_dict)."
         )
-    return given  # type: ignore[no-any-return]
+    return given
 
 
 def _renamed(name: str, names: Mapping[str, str]) -> str:

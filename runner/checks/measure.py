@@ -37,8 +37,8 @@ def relative_error(reference: Any, value: Any) -> float:
     >>> relative_error([1, 2, 3, 4], [1, 2, 3, 5])
     0.25
     """
-    pair = (x if isinstance(x, Tensor) else torch.tensor(np.array(x)) for x in (reference, value))
-    return difference(*pair).error
+    r, v = (x if isinstance(x, Tensor) else torch.tensor(np.array(x)) for x in (reference, value))
+    return difference(r, v).error
 
 
 def difference(reference: Any, value: Any, rounding: float = 0, coarse: float = 0) -> Difference:

@@ -48,6 +48,8 @@ def reason_to_skip(pair: str, device: str, model: nn.Module, calls: list[Call]) 
         return "torch finds no GPU here"
     if pair == "bf16" and coarsest(model.parameters()) != torch.float32:
         return "the model's weights are not in float32"
+    if pair == "bf16" and device == "cpu" and _lacks_bf16_lstm(model):
+        return "torch cannot run an LSTM under bf16 autocast on this CPU"
     if pair == "channels_last":
         inputs = (value for _, value in leaves(opened([call.inputs for call in calls])))
         if not any(_is_image(tensor) for tensor in (*model.parameters(), *inputs)):
@@ -60,13 +62,24 @@ def reason_to_skip(pair: str, device: str, model: nn.Module, calls: list[Call]) 
     return None
 
 
+def _lacks_bf16_lstm(model: nn.Module) -> bool:
+    if not any(isinstance(module, nn.LSTM) for module in model.modules()):
+        return False
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            nn.LSTM(4, 4)(torch.zeros(2, 2, 4))
+    except RuntimeError:
+        return True
+    return False
+
+
 @contextmanager
 def _onednn(enabled: bool) -> Iterator[None]:
     before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, enabled  # type: ignore[assignment]
     try:
         yield
     finally:
-        torch.backends.mkldnn.enabled = before  # type: ignore[assignment]
+        torch.backends.mkldnn.enabled = before
 
 
 @contextmanager

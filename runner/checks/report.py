@@ -31,7 +31,7 @@ class Finding:
     @classmethod
     def of(cls, verdict: Verdict, check: str, what: str, **fields: Any) -> Self:
         status: Any = "rounding" if verdict.by_rounding else "ok" if verdict.passed else "failed"
-        numbers = {"error": verdict.error, "limit": verdict.limit, "note": verdict.problem}
+        numbers: Any = {"error": verdict.error, "limit": verdict.limit, "note": verdict.problem}
         return cls(check, what, status, **numbers | fields)
 
     @property

@@ -22,7 +22,7 @@ from runner.engine.evaluator import Evaluator
 from runner.engine.nonfinite import NonFinite
 from runner.engine.settings import Checkpoints
 from runner.engine.training import Training
-from runner.errors import listed
+from runner.errors import UserError, listed
 from runner.metrics.tally import Tally, flattened, is_loss
 from runner.store.folder import RunFolder
 
@@ -61,7 +61,10 @@ class _RoundTrip:
 
         experiment = self.subject.rebuild()
         as_built = Carried(experiment.model.modules())
-        training = self._assemble(experiment)
+        try:
+            training = self._assemble(experiment)
+        except UserError as error:
+            return [Finding(CHECK, "loading", "failed", note=str(error))]
         learner = training.learner
         source = self.subject.scored(training.sources)
         examples = f"examples {listed(far_apart(source, EXAMPLES).indices)} of {source.name}"
@@ -143,7 +146,7 @@ class _RoundTrip:
                 paired(saved, loaded), self.precision, self.tolerance
             ).items()
         ]
-        return _first_failure(self.subject.world.gather(_first_failure(findings)))  # type: ignore[return-value]
+        return _first_failure(self.subject.world.gather(_first_failure(findings)))
 
 
 def _first_failure(findings: list[Any]) -> Any:

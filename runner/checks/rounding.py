@@ -65,8 +65,8 @@ class Jitter(TorchDispatchMode):
         size = torch.finfo(kind).eps
         size = max(size * WIDE_ULPS, self._least) if kind.itemsize > 2 else size
         noise = torch.empty_like(x).uniform_(-size, size, generator=self._generators[x.device])
-        moved = torch.addcmul(x, x, noise, value=self._sign)
-        return torch.where(x.frac().abs() > 0, moved, x)  # Masks and counts are exact.
+        # Whole numbers, such as masks and counts, are exact. A clone keeps the memory layout.
+        return x.clone().addcmul_(x.where(x.frac().abs() > 0, 0), noise, value=self._sign)
 
 
 def judged(
@@ -84,7 +84,7 @@ def judged(
     verdicts = {key: _verdict(*pair, precision, tolerance) for key, pair in pairs.items()}
     moved: dict[K, Spread] = {}
     for probe in range(PROBES if again and tolerance is None else 0):
-        doubtful = [key for key, v in verdicts.items() if not v.passed and _may_round(*pairs[key])]
+        doubtful = [k for k, v in verdicts.items() if not v.passed and _may_round(v, *pairs[k])]
         if not (doubtful and again):
             break
         with Jitter(precision, probe, least):
@@ -124,7 +124,7 @@ def _verdict(
     return Verdict(found.error, limit, found.problem)
 
 
-def _may_round(reference: Any, value: Any) -> bool:
+def _may_round(verdict: Verdict, reference: Any, value: Any) -> bool:
     if isinstance(reference, Tensor) or isinstance(value, Tensor):
-        return not difference(reference, value).problem
+        return not verdict.problem
     return reference == reference and value == value  # Not NaN.

@@ -65,7 +65,7 @@ class Side:
         self.way, self.to_reference, self._dtype = way, to_reference, dtype
         self.experiment, self.model = experiment, experiment.model
         mine: Any = {"precision": way.precision, "compile": way.compile, "micro_batches": 1}
-        self.settings = replace(settings, **mine, sync_batch_norm=False)
+        self.settings = replace(settings, **mine, sync_batch_norm=False, channels_last=False)
         for tensor in (*self.model.parameters(), *self.model.buffers()):
             tensor.data = way.convert(tensor.data)
         world = World(way.device, Placement())

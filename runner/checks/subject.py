@@ -34,8 +34,8 @@ class Subject:
     untrained: Callable[[], Experiment] | None = None
 
     def __post_init__(self) -> None:
-        # A compiled model hides its layers. `parity` holds it against the plain one.
-        self.settings = replace(self.settings, compile=False, nonfinite="stop")
+        # Compiling hides the layers, and trying a layout repeats their calls. `parity` tests both.
+        self.settings = replace(self.settings, compile=False, channels_last=False, nonfinite="stop")
 
     def sources(self, experiment: Experiment) -> Sources:
         batching = replace(experiment.batching, workers=0)
@@ -69,8 +69,8 @@ class Trial:
 def training_shares(
     learner: Learner, source: Source, count: int, epoch: int = 0, position: int = 0
 ) -> list[Share]:
-    coupled = learner.whole_batch or learner.compute.sync_batch_norm
-    steps = learner.dealer.steps(source, epoch, position, learner.compute.micro_batches, coupled)
+    pieces = learner.compute.micro_batches
+    steps = learner.dealer.steps(source, epoch, position, pieces, learner.coupled)
     with closing(steps):
         return list(itertools.islice(steps, count))
 

@@ -15,10 +15,11 @@ from runner.checks.consistency import check_consistency
 from runner.checks.given import experiment_of, sorted_options
 from runner.checks.gradient_flow import check_gradients
 from runner.checks.overfitting import check_learning
-from runner.checks.report import Report
+from runner.checks.report import Finding, Report
 from runner.checks.restoring import check_save_and_load
 from runner.checks.settings import CHECKS, CheckSettings
 from runner.checks.subject import Subject, strictly
+from runner.engine.gradient import NoGradient
 from runner.engine.world.world import World
 
 __tracebackhide__ = True  # pytest then shows the user's own line and the message.
@@ -27,7 +28,10 @@ STEPS = (check_consistency, check_gradients, check_save_and_load, check_learning
 
 def run_check(name: str, subject: Subject, options: CheckSettings) -> Report:
     with strictly():
-        return Report(STEPS[CHECKS.index(name)](subject, options))
+        try:
+            return Report(STEPS[CHECKS.index(name)](subject, options))
+        except NoGradient as error:
+            return Report([Finding(name, "loss", "failed", note=str(error))])
 
 
 def check_all(model: Any, task: Any, dataset: Any, split: Any = None, **options: Any) -> Report:

@@ -109,7 +109,7 @@ def opened(value: Any, convert: Callable[[Tensor], Tensor] = _copied, depth: int
         is_array = value.ndim and value.dtype.kind in "biufc"
         value = torch.tensor(np.array(value)) if is_array else value.tolist()
     if isinstance(value, Tensor):
-        return convert(value.to_padded_tensor(0) if value.is_nested else value.to_dense())  # type: ignore[attr-defined]
+        return convert(value.to_padded_tensor(0) if value.is_nested else value.to_dense())
     if value is None or isinstance(value, bool | int | float | str | bytes):
         return value
     if not depth or callable(value):
