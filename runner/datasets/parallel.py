@@ -66,7 +66,9 @@ class ParallelText(Tokenizing, RecordCorpus):
         pairs = Pairs(sources, targets)
         both = zip(sources, targets, strict=False)
         filled = np.fromiter((bool(a.strip() or b.strip()) for a, b in both), bool, len(pairs))
-        return pairs if filled.all() else Chosen(pairs, np.flatnonzero(filled))
+        if filled.all():
+            return pairs
+        return Chosen(pairs, np.arange(len(pairs), dtype=np.min_scalar_type(len(pairs)))[filled])
 
     def fit(self) -> dict[str, Any]:
         return {
