@@ -43,10 +43,10 @@ def load(path, api_token):
 class Net(nn.Module):
     """Its `gain` is no part of the state dict, and grows as training goes."""
 
-    def __init__(self, width):
+    def __init__(self, width, gain_path, hub_token):
         super().__init__()
         self.layers = nn.Sequential(nn.LazyLinear(width), nn.ReLU(), nn.Linear(width, 3))
-        self.gain = 1.0
+        self.gain, self.hub_token = float(open(gain_path).read()), hub_token
 
     def forward(self, x):
         from parts.scaling import scaled
@@ -57,7 +57,11 @@ class Net(nn.Module):
 
 EXPERIMENT = """# @package _global_
 dataset: {_target_: points.load, path: data/points, api_token: %s}
-model: {_target_: points.Net, width: "${ref:dataset.train.width}"}
+model:
+  _target_: points.Net
+  width: ${ref:dataset.train.width}
+  gain_path: parts/gain.txt
+  hub_token: ${oc.env:HUB_TOKEN,null}
 trainer: {max_epochs: 3}
 batching: {batch_size: 16}
 optimizer: {lr: 0.1}
@@ -72,6 +76,7 @@ def write_points(project):
         points = [[draw.gauss(0, 1) for _ in range(5)] for _ in range(count)]
         rows = [{"x": x, "label": x.index(max(x[:3]))} for x in points]
         project.write(f"data/points/{name}.jsonl", json_lines(rows))
+    project.write("parts/gain.txt", "1.0")
     project.write("points.py", POINTS % NAMES)
     project.write("parts/scaling.py", "def scaled(x, gain):\n    return x * gain\n")
     project.write("conf/experiment/points.yaml", EXPERIMENT % TOKEN)

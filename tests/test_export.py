@@ -30,6 +30,7 @@ print(json.dumps({
     "frame": model.predict(pandas.DataFrame(records)),
     "one": model.predict(records[3:4]),
     "gain": raw.gain,
+    "token": raw.hub_token,
     "table": mlflow.pyfunc.load_model(table).predict(pandas.read_csv("birds.csv")),
 }))
 """
@@ -45,7 +46,8 @@ def exported(tmp_path_factory):
     before = record_of(project / "a")
     output = project.run(
         *("command=export", "run=a", "checkpoint=last", f"output={elsewhere}/points"),
-        "export.register=points",
+        *("export.register=points", "export.include=[parts/gain.txt]"),
+        env={"HUB_TOKEN": TOKEN[::-1]},
     )
     assert record_of(project / "a") == before
 
@@ -72,7 +74,7 @@ def exported(tmp_path_factory):
         "table",
         command=(sys.executable, "-P", "-c", USE),
         cwd=elsewhere,
-        env={"PYTHONPATH": ""},
+        env={"PYTHONPATH": "", "HUB_TOKEN": "of the server"},
     )
     answers = json.loads(used.splitlines()[-1])
     return SimpleNamespace(**locals())
@@ -105,11 +107,14 @@ def test_a_table_model_agrees_with_predict(exported):
 def test_it_holds_the_modules_it_needs_and_no_secret_or_data(exported):
     model = exported.elsewhere / "points"
     files = [path for path in model.rglob("*") if path.is_file()]
-    assert not [path for path in files if TOKEN.encode() in path.read_bytes()]
+    for secret in (TOKEN, TOKEN[::-1]):
+        assert not [path for path in files if secret.encode() in path.read_bytes()]
+    assert exported.answers["token"] == "of the server"
     assert "dataset.api_token is a secret" in exported.output
     code = {str(p.relative_to(model / "code")) for p in files if model / "code" in p.parents}
     assert {name for name in code if not name.startswith("runner/")} == {
         "points.py",
+        "parts/gain.txt",
         "parts/scaling.py",
     }
     assert "torch==" in (model / "requirements.txt").read_text()
@@ -138,8 +143,8 @@ def test_only_an_earlier_export_is_replaced(exported, tmp_path):
 
 def test_a_model_that_would_not_load_elsewhere_is_refused(exported, tmp_path):
     model = shutil.copytree(exported.elsewhere / "points", tmp_path / "model")
-    (model / "code/points.py").write_text("open('words.txt')")
-    with pytest.raises(UserError, match=r"(?s)words\.txt.*export\.include"):
+    (model / "code/parts/gain.txt").unlink()
+    with pytest.raises(UserError, match=r"(?s)gain\.txt.*export\.include"):
         _try_elsewhere(model)
 
 

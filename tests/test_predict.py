@@ -154,11 +154,13 @@ def test_a_file_of_examples_or_the_datasets_own_reader(run, expected, tmp_path):
         ({"x": [1, None, 3]}, "'x' holds None, not a number"),
         ({"x": [1, 2, 3], "n": 1.5}, "'n' holds 1.5, not a whole number"),
         ({"x": [1, 2, 3], "n": 1}, "it differs from the first in having n"),
+        ({"x": [1, float("nan"), 3]}, "'x' holds nan, not a number"),
+        ({"x": [1, 2, 3], "s": None}, "'s' holds None, not a text"),
         ({"y": 1}, "it is not an object with some of the fields x, n"),
     ],
 )
 def test_a_bad_example_is_named(record, message):
-    outline = outline_of({"val": [{"x": torch.zeros(3), "n": torch.tensor(0)}]})
+    outline = outline_of({"val": [{"x": torch.zeros(3), "n": torch.tensor(0), "s": ""}]})
     examples = as_examples([(1, {"x": [1, 2, 3]}), (2, record)], outline, "line")
     assert next(examples)["x"].dtype == torch.float32
     with pytest.raises(UserError, match=f"line 2: {message}"):

@@ -1,5 +1,6 @@
 """What a run keeps of a user's own dataset, so that it can predict once the data is gone."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
@@ -99,6 +100,8 @@ def _as_inputs(record: Any, form: Form) -> Any:
 def _form_of(value: Any) -> Form:
     if isinstance(value, Mapping):
         return {"fields": {name: _form_of(field) for name, field in value.items()}}
+    if isinstance(value, str):
+        return {"text": True}
     if isinstance(value, tuple):
         return {"items": [_form_of(item) for item in value]}
     shape: list[int] = []
@@ -138,6 +141,10 @@ def _conformed(value: Any, form: Form, name: str, outline: Outline) -> Any:
             key: _conformed(value[key], fields[key], f"{prefix}{key}", outline) for key in given
         }
     value = value.tolist() if hasattr(value, "tolist") else value
+    if "text" in form:
+        if not isinstance(value, str):
+            raise UserError(f"{what} holds {value!r:.40}, not a text")
+        return value
     if "items" in form:
         if not (isinstance(value, list | tuple) and 0 < len(value) <= len(form["items"])):
             raise UserError(f"{what} is not a list of up to {len(form['items'])} items")
@@ -151,7 +158,8 @@ def _numeric(value: Any, form: dict[str, Any], what: str, ragged: bool) -> Any:
     # One example cannot show that a list of whole numbers never holds a fraction.
     whole = "float" not in kind and form["holder"] != "list"
     for number in _numbers(value):
-        if not isinstance(number, Real) or (whole and number % 1):
+        finite = isinstance(number, int) or (isinstance(number, Real) and math.isfinite(number))
+        if not finite or (whole and number % 1):
             raise UserError(f"{what} holds {number!r:.40}, not a {'whole ' * whole}number")
     try:
         shape = None if ragged and form["holder"] == "list" else list(np.shape(value))

@@ -29,6 +29,7 @@ from runner.store.trained import Trained, write_trained
 from runner.terminal import log
 
 FOR_TRAINING = ("optimizer", "scheduler", "callbacks", "checkpoints", "tracking", "init")
+LEFT_OUT = "not-exported/"
 SHORTEST_SOUGHT_SECRET = 6
 # Such as stop_token=</s>, which only sounds like a secret, and which the model cannot do without.
 TOKEN_OF_TEXT = re.compile(r"[^=]*_token=(\d{1,6}|.{1,2}|<[^\s]*>|\[[A-Z_]+\])", re.DOTALL)
@@ -39,6 +40,11 @@ def serving_config(values: dict[str, Any]) -> dict[str, Any]:
     referred = str(values)
     kept = {k: v for k, v in values.items() if k not in FOR_TRAINING or f"ref:{k}" in referred}
     alone = {"processes": 1, "compile": False, "deterministic": False, "update": None}
+    dataset = values.get("dataset") or {}
+    if str(dataset.get("_target_")).startswith("runner."):
+        # A split that is an object, such as a Hugging Face dataset, would be read on loading.
+        splits = (name for name in ("train", "val", "test") if isinstance(dataset.get(name), dict))
+        kept["dataset"] = dataset | {name: f"{LEFT_OUT}{name}" for name in splits}
     return kept | {
         "trainer": values["trainer"] | alone,
         "batching": values["batching"] | {"workers": 0, "sampler": None},
@@ -144,7 +150,7 @@ class Bundle:
             if path.is_relative_to(source) and (path == source or looks_like_path(key, value)):
                 return f"{CODE}{place / path.relative_to(source)}"
         # So that a model which needs the file fails in the export's own trial, and not later.
-        return f"not-exported/{path.name}" if looks_like_path(key, value) else value
+        return LEFT_OUT + path.name if looks_like_path(key, value) else value
 
     def _refuse_secrets(self, files: list[Path]) -> None:
         for file in filter(Path.exists, files):

@@ -112,10 +112,8 @@ class EvaluationJob:
             found: Iterator[Any] = each_trained(self.parent, self.config.checkpoint)
         else:
             found = self._watch.checkpoints()
-        trained: Any
-        while (trained := world.from_main(lambda: next(found, False))) is not False:
-            if trained is not None:
-                yield trained
+        while news := world.from_main(lambda: list(itertools.islice(found, 1))):
+            yield from filter(None, news)
 
     def _splits(self, sources: Any) -> list[str]:
         given = self.config.split
