@@ -67,6 +67,7 @@ class Submitted:
     order: Order
     job: Any
     judged: int = 0  # Evaluations so far.
+    cancelled: bool = False
 
 
 class ClusterPool:
@@ -95,7 +96,6 @@ class ClusterPool:
         self._executor.update_parameters(**named)
         self._waiting: list[Order] = []
         self._submitted: list[Submitted] = []
-        self._cancelled = False
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._submitted)
@@ -136,7 +136,7 @@ class ClusterPool:
 
     def _error_of(self, each: Submitted) -> BaseException | None:
         job, error = each.job, None
-        if job.paths.result_pickle.exists() or not self._cancelled:
+        if job.paths.result_pickle.exists() or not each.cancelled:
             try:
                 return job.results()[0]
             except Exception as failure:
@@ -160,9 +160,9 @@ class ClusterPool:
             if self._is_local:  # Its `cancel` leaves no time to save.
                 with suppress(ProcessLookupError):
                     os.kill(int(each.job.job_id), signal.SIGTERM)
-            elif not self._cancelled:
+            elif not each.cancelled:
                 each.job.cancel(check=False)
-        self._cancelled = True
+            each.cancelled = True
 
     def close(self) -> None:
         self.stop()

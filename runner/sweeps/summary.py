@@ -48,6 +48,9 @@ class Summary:
             with replacing(path / "summary.png") as draft:
                 draw(self._ranking, draft)
             scores |= {self._score: self._best.score} | self._best.tests
+        else:
+            for stale in ("best.txt", "summary.png"):
+                (path / stale).unlink(missing_ok=True)
         self._folder.journal.record(step, scores)
 
     def _table(self) -> Table:
