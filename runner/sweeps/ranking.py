@@ -36,6 +36,7 @@ class Ranking:
         scored = [each for each in outcomes if each.loss is not None]
         # Scores of different metrics do not compare, so only the commonest ranks.
         monitors = Counter((each.monitor, each.mode) for each in scored or outcomes if each.monitor)
+        self.monitor: str | None
         self.monitor, self.mode = max(monitors, key=monitors.__getitem__, default=(None, "min"))
         comparable = (e for e in scored if (e.monitor, e.mode) == (self.monitor, self.mode))
         self.ranked = sorted(comparable, key=lambda each: each.loss or 0.0)
