@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from torch.utils.data import Subset, TensorDataset
 from runner import Batching, UserError
 from runner.batching import Balanced, Collator, Weighted, lengths
 from runner.batching.deal import Dealer
+from runner.batching.fingerprint import fingerprint, matches
 from runner.batching.plan import steps_per_epoch, training_batches
 from runner.batching.sources import Sources
 
@@ -49,12 +51,15 @@ WORDS = st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=4), min_size=1
 
 @given(st.lists(WORDS, min_size=1, max_size=4))
 def test_words_by_characters_come_back_through_their_mask(sentences):
-    batch = batch_of([{"chars": words} for words in sentences], {"chars": 0})
+    batch = Collator({"chars": 0}, [{"chars": [[1], [1, 2]]}])(
+        [{"chars": words} for words in sentences]
+    )
     assert batch["chars"].shape[1:] == (
         max(map(len, sentences)),
         max(len(w) for s in sentences for w in s),
     )
-    assert torch.equal(batch["chars_mask"], batch["chars"] != 0)
+    mask = batch["chars_mask"]
+    assert torch.equal(mask, batch["chars"] != 0)
     found = [[word[word != 0].tolist() for word in row if word.any()] for row in batch["chars"]]
     assert found == sentences
 
@@ -226,7 +231,7 @@ def test_a_tensor_dataset_is_fetched_whole_and_gives_the_same_batches():
 def test_lengths_are_measured_in_workers_and_cached(tmp_path, monkeypatch):
     monkeypatch.setattr(lengths, "WORTH_WORKERS_SECONDS", 0)
     split = toys.Sentences(1500, 0)
-    first = plan(split, buckets=True, cache=tmp_path)
+    first = plan(split, buckets=True, cache=tmp_path, workers=2)
     (cached,) = tmp_path.iterdir()
     assert np.load(cached).tolist() == list(map(len, split.rows))
     monkeypatch.setattr(lengths, "mapped", None)
@@ -246,3 +251,45 @@ def test_lengths_are_measured_in_workers_and_cached(tmp_path, monkeypatch):
 def test_a_split_that_cannot_be_batched_is_explained(split, settings, message):
     with pytest.raises(UserError, match=message):
         plan(split, **settings)
+
+
+def test_only_the_axes_that_vary_count_as_length_and_are_rounded():
+    examples = [
+        {
+            "audio": torch.ones(1, n),
+            "boxes": [[1, 2, 3, 4]] * (n // 4),
+            "mask": np.ones(n, np.uint8),
+        }
+        for n in (4, 9)
+    ]
+    collator = Collator({"audio": 0, "boxes": 0, "mask": -100}, examples, pad_multiple=8)
+    batch = collator(examples)
+    assert (batch["audio"].shape, batch["boxes"].shape) == ((2, 1, 16), (2, 8, 4))
+    assert (batch["boxes_mask"].shape, batch["mask"][0, -1]) == ((2, 8), -100)
+    assert Collator({"audio": 0}, examples).length(examples[1]) == 9
+
+
+def test_a_dataset_may_augment_a_whole_stacked_batch():
+    class Stacking(list):
+        def __getitems__(self, indices):
+            return torch.rand(len(indices)), torch.tensor(indices)
+
+    first, again = (loaded(Stacking(range(4)), 2, batch_size=4, shuffle=False) for _ in range(2))
+    torch.testing.assert_close(first, again)
+    assert first[0][1].tolist() == [0, 1, 2, 3] and not torch.equal(first[0][0], first[1][0])
+
+
+def test_a_fingerprint_forgives_rounding_and_nothing_more():
+    def rows(values, name="a"):
+        return source([SimpleNamespace(values=row, name=name) for row in values])
+
+    values = torch.randn(100, 50, generator=torch.Generator().manual_seed(0))
+    saved, edited = fingerprint(rows(values)), values.clone()
+    edited[77, 3] += 0.01
+    assert matches(rows(values + 1e-7), saved)
+    assert not matches(rows(edited), saved) and not matches(rows(values, "b"), saved)
+
+
+def test_no_piece_is_smaller_than_batch_norm_takes():
+    shares = Dealer(0, 2, smallest=2).steps(source(list(range(11)), batch_size=8), 0, 0, 2, False)
+    assert [[len(part.batch) for part in next(shares).parts] for _ in range(2)] == [[2, 2], [3]]

@@ -8,6 +8,8 @@ import pytest
 import yaml
 from harness import ROOT, points, result
 
+from runner.config.public import holds_secret
+
 
 def test_the_default_job_learns_digits_and_shows_in_mlflow(project):
     output = project.run()
@@ -174,3 +176,21 @@ def test_secrets_reach_neither_mlflow_nor_the_log(project):
     client = project.mlflow()
     (run,) = client.search_runs([client.get_experiment_by_name("tags").experiment_id])
     assert (run.info.status, run.data.params["callbacks.leaky.db_password"]) == ("FAILED", "***")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "secret"),
+    [
+        ("model.experts_per_token", 2, False),
+        ("dataset.blank_token", "<blank>", False),
+        ("batching.max_tokens", 4000, False),
+        ("dataset.key", "species", False),
+        ("db.password", 1234, True),
+        ("hub.hfToken", "hf_abcdef", True),
+        ("api_keys", ["abcdef"], True),
+        ("url", "https://host/x?key=AIzaabcdef", True),
+        ("headers", ["Authorization: Bearer abcdef"], True),
+    ],
+)
+def test_secrets_are_told_from_ordinary_settings(key, value, secret):
+    assert holds_secret(key, value) == secret

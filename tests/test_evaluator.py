@@ -13,6 +13,7 @@ from torch import nn
 
 import runner
 from runner import Checkpoints, Evaluator, Mean, UserError
+from runner.metrics import Gathered
 
 UNRANKED = Checkpoints(monitor=None)
 
@@ -98,17 +99,23 @@ class Restless(toys.Tagger):
         self.embed.max_norm = 1.0
         self.register_buffer("calls", torch.zeros(()))
         self.memory, self.history, self.count = None, [], 0
+        self.totals, self.level = np.zeros(2), np.float64(0)
+        self.register_buffer("bank", torch.zeros(0))
         self.own = torch.Generator().manual_seed(1)
 
     def forward(self, tokens, mask):
         logits = super().forward(tokens, mask)
         self.calls += 1
         self.count += 1
+        self.totals += 1
+        self.level = self.level + 0.5
+        self.bank = torch.cat([self.bank, torch.ones(1)])
         self.history.append(len(tokens))
         noise = (
             torch.rand(()) + np.random.rand() + random.random() + torch.rand((), generator=self.own)
         )
         drift = noise + self.calls.item() + self.count + sum(self.history)
+        drift += self.totals.sum() + self.level + self.bank.sum()
         earlier, self.memory = self.memory, logits.detach().mean((0, 1))
         return logits * (1 + drift / 1000) + (0 if earlier is None else earlier)
 
@@ -179,3 +186,37 @@ def test_a_monitor_that_cannot_rank_is_refused(tmp_path, monitor, message):
     with pytest.raises(UserError, match=message):
         fit(tmp_path, task=task, evaluator=evaluator, checkpoints=Checkpoints(monitor=monitor))
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_the_test_split_is_scored_with_what_the_model_carried_at_its_best(tmp_path):
+    data = toys.load()
+    done = fit(tmp_path, model=restless(), dataset=data | {"test": data["val"]}, task=Worsening())
+    assert (done["best"]["step"], done["metrics"]["test/loss"]) == (7, done["best"]["score"])
+
+
+class Worsening(toys.Tagging):
+    def evaluate(self, model, batch):
+        return {"loss": self(model, batch)["loss"] + Mean(1000 * model.count, 0)}
+
+
+def test_a_score_that_two_batches_cannot_give_still_ranks(tmp_path):
+    def needs_all(indices):
+        if len(indices) < 23:
+            raise ValueError("Only one class is present.")
+        return 1.0
+
+    def task(model, batch):
+        whole = {} if model.training else {"auroc": Gathered(needs_all, batch["index"])}
+        return toys.Tagging()(model, batch) | whole
+
+    done = fit(
+        tmp_path, {"test_split": None}, task=task, checkpoints=Checkpoints(monitor="val/auroc")
+    )
+    assert done["best"]["score"] == 1
+
+
+def test_a_tasks_own_step_setting_is_left_alone(tmp_path):
+    task = toys.Tagging()
+    task.step = 4
+    fit(tmp_path, task=task, callbacks={"spy": lambda step: {"seen": task.step}})
+    assert {value for _, value in points(tmp_path, "seen")} == {4}

@@ -99,3 +99,20 @@ def test_routine_fp16_overflow_does_not_stop_the_run(tmp_path):
     spy = {"spy": lambda step: norms.append(step.gradient_norm)}
     assert fit(tmp_path, {"precision": "fp16"}, task=task, callbacks=spy)["status"] == "finished"
     assert not torch.tensor(norms[0]).isfinite() and torch.tensor(norms[-1]).isfinite()
+
+
+def test_a_running_value_recovers_from_a_skipped_step(tmp_path):
+    class Baselined(toys.Tagging):
+        def __call__(self, model, batch):
+            loss = super().__call__(model, batch)["loss"]
+            self.baseline = 0.9 * self.baseline + loss.total.item() / 1000
+            return {"loss": (1 + self.baseline) * loss}
+
+    task = Baselined()
+    task.baseline = 0.0
+    assert (
+        fit(tmp_path, {"nonfinite": "skip"}, model=poisoned(), task=task)["metrics"][
+            "skipped_steps"
+        ]
+        == 1
+    )

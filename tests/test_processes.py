@@ -299,3 +299,37 @@ def test_tasks_with_sruns_environment_finish_one_run(project):
     }
     ranks = [{"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
     assert_one_run(project, [project.start(*TEN_STEPS, env=step | rank) for rank in ranks])
+
+
+UNRULY = """
+import os, random, torch, toys
+
+class Caching(toys.Tagger):
+    def __init__(self, **sizes):
+        super().__init__(**sizes)
+        self.register_buffer("positions", torch.zeros(0), persistent=False)
+
+    def forward(self, tokens, mask):
+        self.positions = torch.arange(float(mask.sum()))
+        return super().forward(tokens, mask)
+
+def noise(step):
+    step.model.head.bias.data += torch.randn(4) / 10
+
+def by_process(**sizes):
+    return toys.load(**sizes, seed=os.getpid())
+"""
+
+
+def test_caches_that_grow_and_callbacks_that_draw_give_the_one_answer(project):
+    project.write("unruly.py", UNRULY)
+    arguments = (
+        *TEN_STEPS,
+        "model._target_=unruly.Caching",
+        "+callbacks.noise._target_=unruly.noise",
+    )
+    for processes in (1, 2):
+        project.run(*arguments, f"trainer.processes={processes}", f"run={processes}")
+    assert_same_weights(weights(project / "2"), weights(project / "1"), 1e-6)
+    output = project.fail(*TEN_STEPS, "dataset._target_=unruly.by_process", "trainer.processes=2")
+    assert "The processes hold different test splits" in output

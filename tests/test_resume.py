@@ -200,3 +200,29 @@ def test_a_requeued_slurm_job_finds_its_own_folder(project):
     assert "Continuing from step 4" in output
     (run,) = (project / "outputs/tags").iterdir()
     assert json.loads((run / "result.json").read_text())["status"] == "finished"
+
+
+def test_init_holds_when_no_checkpoint_is_whole_and_brings_what_was_fitted(project):
+    project.write("fitting.py", FITTING)
+    arguments = ("experiment=tags", "dataset._target_=fitting.Fitting", "optimizer.lr=0")
+    project.run(*arguments, "run=a", "trainer.max_steps=1", "seed=1", env={"FIT": "first"})
+    later = (*arguments, "run=b", "init=a/checkpoints/step-00000001")
+    project.run(*later, "trainer.max_steps=1", env={"FIT": "second"})
+    (project / "b/checkpoints/step-00000001/state.pt").unlink()
+    project.run(*later, "trainer.max_steps=2", env={"FIT": "third"})
+    assert_same_weights(weights(project / "b"), weights(project / "a"))
+    assert torch.load(project / "b/fitted.pt")["states"]["dataset"][1] == "first"
+
+
+FITTING = """
+import os, toys
+
+class Fitting(dict):
+    def __init__(self, **sizes):
+        super().__init__(toys.load(**sizes))
+        self.fitted = os.environ["FIT"]
+    def state_dict(self):
+        return self.fitted
+    def load_state_dict(self, state):
+        self.fitted = state
+"""

@@ -37,6 +37,7 @@ class Dealer:
     processes: int = 1
     stand_ins: bool = False  # The model communicates, so no process may sit a batch out.
     pin: bool = False
+    smallest: int = 1  # No batch is divided into pieces of fewer examples.
 
     def steps(
         self, source: Source, epoch: int, position: int, micro_batches: int, coupled: bool
@@ -51,7 +52,7 @@ class Dealer:
                 start = position if number == epoch else 0
                 batches = itertools.islice(training_batches(source, number), start, None)
                 for place, (picks, last) in enumerate(_marking_last(batches), start):
-                    pieces = _divided(picks, micro_batches)
+                    pieces = _divided(picks, micro_batches, self.smallest)
                     parts = [part for piece in pieces for part in self._own(piece, coupled)]
                     yield Share(parts, picks.indices, last, number, place)
 
@@ -76,9 +77,10 @@ class Dealer:
     def _own(self, piece: Picks, coupled: bool) -> list[Part]:
         if self.processes == 1:
             return [Part(piece, piece.indices)]
-        if coupled and len(piece.indices) < self.processes:
+        if coupled and len(piece.indices) < self.processes * self.smallest:
             return [Part(piece, piece.indices, counted=self.rank == 0)]
-        parts = self._pick(_divided(piece, self.processes), piece.take(slice(1)))
+        shares = _divided(piece, self.processes, self.smallest)
+        parts = self._pick(shares, piece.take(slice(self.smallest)))
         return [part._replace(alone=False) for part in parts]
 
     def _pick(self, group: list[Picks], stand_in: Picks) -> list[Part]:
@@ -102,15 +104,14 @@ class Dealer:
         return mapped(load, shares, count, self.pin)
 
 
-def _divided(picks: Picks, pieces: int) -> list[Picks]:
-    """Consecutive pieces of nearly equal size, none of them empty."""
-    if pieces == 1:
+def _divided(picks: Picks, pieces: int, smallest: int) -> list[Picks]:
+    """Consecutive pieces of nearly equal size: as many as asked for, if there is enough."""
+    pieces = min(pieces, len(picks.indices) // smallest)
+    if pieces <= 1:
         return [picks]
     size, larger = divmod(len(picks.indices), pieces)
     edges = [piece * size + min(piece, larger) for piece in range(pieces + 1)]
-    return [
-        picks.take(slice(start, end)) for start, end in itertools.pairwise(edges) if end > start
-    ]
+    return [picks.take(slice(start, end)) for start, end in itertools.pairwise(edges)]
 
 
 def _marking_last(batches: Iterator[Picks]) -> Iterator[tuple[Picks, bool]]:

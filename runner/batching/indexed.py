@@ -33,7 +33,7 @@ class Indexed(Source):
         if not self.size:
             raise self.empty()
         self.cache = cache
-        self._draws_at_random = False
+        self._draws_at_random = self._stacks = False
         self._tensors = None if self.own_collate or self.padding else _tensors_behind(dataset)
 
     @property
@@ -92,12 +92,16 @@ class Indexed(Source):
         if not self._draws_at_random:
             # Seeding each example costs more than fetching most, so it waits until it matters.
             examples, self._draws_at_random = watching(lambda: self._fetch(indices))
+            self._stacks = not isinstance(examples, list)
             if not self._draws_at_random:
                 return examples
+        if self._stacks:  # What draws for a whole batch at once can only be seeded as a whole.
+            seed_all(derive(self.seed, "batch", epoch, indices[0]))
+            return self._fetch(indices)
         examples = []
         for index in indices:
             seed_all(derive(self.seed, "example", epoch, index))
-            examples.append(self._fetch_one(index))
+            examples += self._fetch([index])
         return examples
 
     def _fetch(self, indices: list[int]) -> Any:
@@ -107,9 +111,7 @@ class Indexed(Source):
 
     def _fetch_one(self, index: int) -> Any:
         try:
-            if hasattr(self.dataset, "__getitem__"):
-                return self.dataset[index]
-            return self.dataset.__getitems__([index])[0]
+            return self.dataset[index]
         except Exception as error:
             error.add_note(f"While reading example {index} of the {self.name} split.")
             raise

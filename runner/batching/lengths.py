@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from runner.batching.fingerprint import digest_of
+from runner.batching.fingerprint import Digest
 from runner.batching.source import Picks, Source
 from runner.batching.workers import mapped
+from runner.origins import is_from
 from runner.store.files import replacing
 
 CHUNK = 512
@@ -30,10 +31,14 @@ def measured_lengths(source: Source, size: int, cache: Path | None) -> np.ndarra
     if (time.monotonic() - began) * len(rest) < WORTH_WORKERS_SECONDS:
         return np.concatenate([first, *map(measure, rest)])
     sample = [source.examples(picks, 0) for picks in itertools.islice(source.probes(), 8)]
-    path = cache and cache / f"lengths-{digest_of([size, list(source.padding), first, sample])}.npy"
+    key = Digest([size, list(source.padding), first, sample]).exact
+    path = cache and cache / f"lengths-{key}.npy"
     if path and path.exists():
         return np.load(path)
-    lengths = np.concatenate([first, *mapped(measure, rest, torch.get_num_threads())])
+    # Forked readers would share the position of a file that a dataset keeps open.
+    forkable = source.batching.workers or is_from(source.dataset, "runner", "datasets")
+    workers = max(source.batching.workers, torch.get_num_threads()) if forkable else 0
+    lengths = np.concatenate([first, *mapped(measure, rest, workers)])
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft, draft.open("wb") as file:

@@ -1,6 +1,7 @@
 """Cutting pools into batches. A plan depends on seed, epoch and lengths, never on processes."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -72,16 +73,21 @@ def cut(source: Source, pool: Picks, size: int, budget: int | None) -> list[Pick
     return [*batches, pool.take(slice(start, count))]
 
 
-def window(batches: Iterator[Picks], place: int, count: int) -> tuple[list[Picks], int]:
-    """The `count` batches from `place` on, wrapping round but never twice; and the next place."""
-    head: list[Picks] = []
-    taken: list[Picks] = []
-    for number, batch in enumerate(batches):
-        if number >= place:
-            taken.append(batch)
-        elif number < count:
-            head.append(batch)
-        if len(taken) == count:
-            return taken, number + 1
-    wrapped = head[: count - len(taken)]
-    return taken + wrapped, len(wrapped)
+class Windows:
+    """Consecutive batches, wrapping round. It reads on where it stopped, as a stream needs."""
+
+    def __init__(self, batches: Callable[[], Iterator[Picks]]) -> None:
+        self._batches = batches
+        self._rest: Iterator[Picks] = iter(())
+        self._place: int | None = None
+
+    def at(self, place: int, count: int) -> tuple[list[Picks], int]:
+        """The `count` batches from `place` on, but none twice; and the place after them."""
+        if place != self._place:
+            self._rest = itertools.islice(self._batches(), place, None)
+        taken = list(itertools.islice(self._rest, count))
+        self._place = place + count
+        if len(taken) < count:
+            self._rest, self._place = self._batches(), min(place, count - len(taken))
+            taken += itertools.islice(self._rest, self._place)
+        return taken, self._place

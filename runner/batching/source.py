@@ -1,7 +1,7 @@
 """One split as the planner sees it: pools of examples in a global order."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -42,7 +42,8 @@ class Source(ABC):
 
     def __init__(self, name: str, dataset: Any, batching: Batching, seed: int) -> None:
         self.name, self.dataset, self.batching, self.seed = name, dataset, batching, seed
-        self.padding = {**(declared(dataset, "padding") or {}), **(batching.padding or {})}
+        own = declared(dataset, "padding")  # The name is also in use for other things.
+        self.padding = {**(own if isinstance(own, Mapping) else {}), **(batching.padding or {})}
         self.own_collate = declared(dataset, "collate")
 
     @abstractmethod

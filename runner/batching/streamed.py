@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.batching.fingerprint import digest_of
+from runner.batching.fingerprint import Digest
 from runner.batching.seeding import derive, generator, seed_all
 from runner.batching.settings import Batching
 from runner.batching.source import Picks, Source
@@ -30,14 +30,22 @@ class Streamed(Source):
         self._gather = gather
         self._endless: Iterator[Any] = iter(())
         self._endless_at: int | None = None
-        first = digest_of(next(self._chunks(0), []))
-        if isinstance(dataset, Iterator) and digest_of(next(self._chunks(0), [])) != first:
+        first, second = (Digest(next(self._chunks(0), [])) for _ in range(2))
+        repeats = first.fits(second.saved())
+        if isinstance(dataset, Iterator) and not repeats:
             raise UserError(
                 f"The {name} split is an iterator, which can be read only once. Give an object "
                 "whose __iter__ starts from the beginning each time."
             )
+        beginnings = gather((first.saved(), repeats))
+        if len(beginnings) > 1 and not all(repeats for _, repeats in beginnings):
+            raise UserError(
+                f"The {name} split gives other examples each time it is read, so processes cannot "
+                "divide it. Have it draw from the global generators of torch, numpy.random or "
+                "random, which the runner seeds."
+            )
         # An iterable that shards itself by rank begins differently on each process.
-        self.lockstep = len(set(gather(first))) > 1
+        self.lockstep = any(gather(not first.fits(beginnings[0][0])))
 
     def pools(self, epoch: int, shuffled: bool, multiple: int) -> Iterator[Picks]:
         return self._in_pools(self._read(epoch), epoch, shuffled, multiple)

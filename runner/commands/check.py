@@ -3,7 +3,7 @@
 from omegaconf import DictConfig
 
 from runner.checks.settings import CheckSettings
-from runner.jobs.checking import Builder, CheckingJob
+from runner.jobs.checking import CheckingJob
 from runner.terminal import log
 
 
@@ -13,6 +13,7 @@ def run(config: DictConfig) -> None:
     from runner.checks.subject import Subject
     from runner.checks.suite import run_check
     from runner.checks.tables import show_checks
+    from runner.jobs.builder import Builder
 
     def work(builder: Builder) -> Report:
         untrained = builder.untrained if builder.trained else None

@@ -1,5 +1,6 @@
 """Hold an optimised implementation against a reference."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from omegaconf import DictConfig
@@ -7,12 +8,13 @@ from omegaconf import DictConfig
 from runner.checks.settings import ParitySettings
 from runner.config.validation import settings_from
 from runner.errors import UserError
-from runner.jobs.checking import Builder, CheckingJob
+from runner.jobs.checking import CheckingJob
 from runner.terminal import log
 
 if TYPE_CHECKING:
     from runner.checks.comparison import Comparison
     from runner.checks.report import Report
+    from runner.jobs.builder import Builder
 
 
 def run(config: DictConfig) -> None:
@@ -22,7 +24,7 @@ def run(config: DictConfig) -> None:
     job.run(lambda builder: _compare(job, builder), show_pairs)
 
 
-def _compare(job: CheckingJob, builder: Builder) -> "Report":
+def _compare(job: CheckingJob, builder: "Builder") -> "Report":
     """Each pair is one process's work, so several processes take turns at the list."""
     from runner.checks.report import Report
     from runner.checks.tables import show_layers
@@ -42,9 +44,7 @@ def _compare(job: CheckingJob, builder: Builder) -> "Report":
     return whole
 
 
-def _comparison(job: CheckingJob, builder: Builder) -> "Comparison":
-    from dataclasses import replace
-
+def _comparison(job: CheckingJob, builder: "Builder") -> "Comparison":
     from runner.checks.comparison import Comparison
 
     objects = builder.objects(parity=job.given)

@@ -73,7 +73,7 @@ def _is_free(key: str, old: Any, new: Any, targets: dict[str, Any], values: dict
 
 def _is_weights(key: str, old: Any, new: Any) -> bool:
     """A path outside the dataset has no fingerprint, so it must be the same file as before."""
-    if key.partition(".")[0] not in ("model", "task", "init") or old is None:
+    if key.partition(".")[0] not in ("model", "task", "init", "batching") or old is None:
         return False
     return Path(str(old)).exists() and Path(str(old)).resolve() != Path(str(new)).resolve()
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from runner.datasets.outline import Outline, outline_of
+from runner.origins import is_from
 from runner.store.files import FORMAT, replacing
 from runner.store.folder import RunFolder
 from runner.store.state import check_saveable, load_state, save_state
@@ -53,7 +54,7 @@ class Fitted:
             self.references[path] = value
 
     def note_dataset(self, dataset: Any) -> None:
-        if type(dataset).__module__.startswith("runner."):
+        if is_from(dataset, "runner"):
             return  # These build with their files gone.
         with suppress(Exception):  # Training does not need an outline, so it must not fail for one.
             check_saveable(outline := outline_of(dataset), "dataset")
@@ -73,7 +74,9 @@ class Fitted:
 
 
 def _stateful(key: str, built: Any) -> Iterator[tuple[str, Any]]:
-    if hasattr(built, "load_state_dict") and not isinstance(built, nn.Module):
+    # In these libraries' datasets, the state is a position in the reading.
+    position = is_from(built, "datasets", "torchdata")
+    if hasattr(built, "load_state_dict") and not (position or isinstance(built, nn.Module)):
         yield key, built
     elif isinstance(built, dict):
         for name, value in built.items():

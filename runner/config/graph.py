@@ -107,7 +107,8 @@ class Graph:
             with preserved() if enters else nullcontext():
                 if enters:
                     seed_all(derive(seed, key))
-                    torch.manual_seed(seed if key == "model" else derive(seed, key))
+                if enters and key == "model":  # As in a plain script, and on every device.
+                    torch.manual_seed(seed)
                 yield
         finally:
             self._building.pop()

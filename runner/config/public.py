@@ -26,7 +26,9 @@ def holds_secret(key: str, value: Any, written: Any = "") -> bool:
         return False
     names = [*key.split("."), *VARIABLE.findall(str(written))]
     keyed = any(map(KEY.search, names)) and CREDENTIAL.fullmatch(str(value))
-    return bool(keyed) or any(map(is_secret, names)) or masked(str(value)) != str(value)
+    return (
+        bool(keyed) or any(is_secret(n, value) for n in names) or masked(str(value)) != str(value)
+    )
 
 
 def remember_secrets(config: DictConfig, values: dict[str, Any]) -> None:
@@ -46,7 +48,7 @@ def public_config(config: DictConfig) -> dict[str, Any]:
     def hidden(key: str, value: Any) -> Any:
         if VARIABLE.search(str(value)):
             return masked(value).replace("${", r"\${")
-        if isinstance(value, str) and "://" in value and masked(value) != value:
+        if isinstance(value, str) and masked(value) != value:
             return masked(value)
         return MASK if holds_secret(key, value) else value
 

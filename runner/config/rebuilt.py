@@ -81,13 +81,11 @@ class Rebuilt:
             if any(map(nn.parameter.is_lazy, learner.modules.state_dict().values())):
                 learner.load_weights(weights)
             self._as_built = learner.carried()
-        self._as_built.restore()
-        # Before the weights, whose buffers may be averaged ones where these are the live ones.
-        self._as_built.apply(self.own_part_of(trained.carried), self.world.to_device)
-        learner.load_weights(weights)
-        if own_task and trained.task_state is not None:
-            learner.task.load_state_dict(trained.task_state)  # type: ignore[attr-defined]
-        learner.tell_step(trained.step)
+        carried, task_state = (
+            self.own_part_of(trained.carried),
+            trained.task_state if own_task else None,
+        )
+        learner.become(Trained(weights, trained.step, carried, task_state), self._as_built)
 
     def own_part_of(self, carried: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
         """Holders are numbered: the learner's container, the model's modules, then the task's."""

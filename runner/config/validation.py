@@ -15,7 +15,8 @@ from runner.engine.settings import EvaluatorSettings
 from runner.errors import UserError, listed, suggest
 from runner.settings import BadValue, check_type
 
-KNOWN_KEYS = {*REPLACED_GROUPS, *SETTINGS, "evaluator", "callbacks", "seed", "init", "init_ignore"}
+KNOWN_KEYS = {*REPLACED_GROUPS, *SETTINGS, "evaluator", "callbacks", "seed", "init"}
+KNOWN_KEYS |= {"init_ignore", "init_fitted"}
 
 
 class UnknownKey(UserError):

@@ -44,7 +44,7 @@ class Carried:
                     continue
                 if access := _generator_access(value):
                     changes.setdefault(number, {})[name] = access[0]()
-                elif _is_plain(value):
+                elif is_plain(value):
                     changes.setdefault(number, {})[name] = value
         return changes
 
@@ -64,7 +64,7 @@ class Carried:
                 current = store.get(name)
                 if access := _generator_access(current):
                     access[1](value)
-                elif isinstance(current, Tensor) and current.shape == getattr(value, "shape", None):
+                elif isinstance(current, Tensor) and _same_form(current, value):
                     current.data.copy_(value)
                 else:
                     store[name] = place(value)
@@ -104,6 +104,8 @@ def _contents(value: Any, depth: int = 3) -> list[_Content]:
         return [
             _Content(lambda: value.detach().clone(), lambda old: _refill(value, old), torch.equal)
         ]
+    if isinstance(value, np.ndarray) and value.flags.writeable:
+        return [_Content(value.copy, partial(np.copyto, value), np.array_equal)]
     if access := _generator_access(value):
         return [_Content(*access, lambda now, before: False)]
     if depth == 0 or not isinstance(value, list | tuple | dict | set | deque):
@@ -115,8 +117,12 @@ def _contents(value: Any, depth: int = 3) -> list[_Content]:
     return [_Content(partial(_flat, value), partial(_unflatten, value), _same_objects), *inner]
 
 
+def _same_form(tensor: Tensor, other: Any) -> bool:
+    return isinstance(other, Tensor) and (tensor.shape, tensor.dtype) == (other.shape, other.dtype)
+
+
 def _refill(tensor: Tensor, old: Tensor) -> None:
-    if tensor.shape == old.shape:
+    if _same_form(tensor, old):
         tensor.data.copy_(old)
     else:
         tensor.data = old
@@ -154,9 +160,11 @@ def _is_scalar(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
+    """Whether a checkpoint can hold the value."""
     if type(value) in (list, tuple, deque):
-        return all(_is_plain(item) for item in value)
+        return all(is_plain(item) for item in value)
     if type(value) is dict:
-        return all(_is_scalar(key) and _is_plain(item) for key, item in value.items())
-    return _is_scalar(value) or type(value) is Tensor
+        return all(_is_scalar(key) and is_plain(item) for key, item in value.items())
+    numeric = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    return numeric or _is_scalar(value) or type(value) is Tensor

@@ -1,5 +1,7 @@
 """A run's evaluators together: when they run, and which of their scores can rank."""
 
+import math
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
@@ -12,7 +14,7 @@ from runner.engine.evaluator import Evaluator
 from runner.engine.learner import Learner
 from runner.errors import UserError, listed
 from runner.metrics.direction import Monitor, natural_mode
-from runner.metrics.tally import Score
+from runner.metrics.tally import Score, Tally
 from runner.signals import StopRequest
 
 
@@ -48,7 +50,7 @@ class Evaluations:
     def try_each(self) -> None:
         for name, evaluator in self.evaluators.items():
             tally = evaluator.trial(self._learner, self._sources[evaluator.split], self._stop)
-            for metric, score in tally.compute().items():
+            for metric, score in _trial_scores(tally).items():
                 if isinstance(score, float):
                     mode = natural_mode(metric, tally.values.get(metric))
                     self._reported[f"{name}/{metric}"] = evaluator, mode
@@ -107,11 +109,33 @@ class Evaluations:
         tally = self.tester(self._learner, self._sources[self.tester.split], self._stop)
         return tally.compute("test_best/" if "test" in self.evaluators else "test/")
 
+    def _binding_sizes(self) -> dict[str, int | None]:
+        return {n: e.batch_size for n, e in self.evaluators.items() if self._learner.whole_batch}
+
     def state_dict(self) -> dict[str, Any]:
         places = {name: evaluator.state_dict() for name, evaluator in self.evaluators.items()}
-        return {"places": places, "scored_at": self._scored_at}
+        return {"places": places, "scored_at": self._scored_at, "sizes": self._binding_sizes()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["sizes"] != self._binding_sizes():
+            raise UserError(
+                "The task sets whole_batch, so its scores depend on the evaluators' batch_size, "
+                f"which must stay as it was: {state['sizes']}."
+            )
         self._scored_at = state["scored_at"]
         for name, evaluator in self.evaluators.items():
             evaluator.load_state_dict(state["places"][name])
+
+
+def _trial_scores(tally: Tally) -> dict[str, Score]:
+    """Two batches may lack a class, and then a score such as AUROC is refused or warned of."""
+    scores: dict[str, Score] = {}
+    for name, value in tally.values.items():
+        single = Tally()
+        single.add({name: value})
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                scores |= single.compute()
+        except ValueError:
+            scores[name] = math.nan
+    return scores

@@ -1,6 +1,5 @@
 """Scoring a split: all of it, or the next few batches."""
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.batching.deal import Part, Share
-from runner.batching.plan import by_length, cut, window
+from runner.batching.plan import Windows, by_length, cut
 from runner.batching.seeding import preserved
 from runner.batching.settings import Batching
 from runner.batching.source import Picks, Source
@@ -34,6 +33,7 @@ class Evaluator(EvaluatorSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._place = self._next_place = 0
+        self._windows: dict[Source, Windows] = {}
 
     @property
     def comparable(self) -> bool:
@@ -58,9 +58,11 @@ class Evaluator(EvaluatorSettings):
 
     def trial(self, learner: Learner, source: Source, stop: StopRequest | None = None) -> Tally:
         """Score two batches, to find faults and the metrics' names before training starts."""
-        size = self.size(learner, source)[0]
+        size, budget = self.size(learner, source)
         first = next(source.pools(0, False, size)).take(slice(TRIAL_BATCHES * size))
-        return self._score(learner, source, [cut(source, first, size, None)], stop)
+        return self._score(
+            learner, source, [cut(source, first, size, budget)[:TRIAL_BATCHES]], stop
+        )
 
     def advance(self) -> None:
         """Move on to the next window. Apart from scoring, so that an interrupted call repeats."""
@@ -139,9 +141,14 @@ class Evaluator(EvaluatorSettings):
         # lengths differ it is drawn from a shuffled order, and only then sorted, to be fair.
         size = self.batch_size or source.batching.batch_size
         budget = None if self.batch_size or learner.whole_batch else source.batching.max_tokens
-        pools = source.pools(0, source.ragged or self.fixed, size)
-        batches = itertools.chain.from_iterable(cut(source, pool, size, budget) for pool in pools)
-        chosen, self._next_place = window(batches, self._place, self.batches)
+
+        def batches() -> Iterator[Picks]:
+            for pool in source.pools(0, source.ragged or self.fixed, size):
+                yield from cut(source, pool, size, budget)
+
+        if source not in self._windows:
+            self._windows = {source: Windows(batches)}
+        chosen, self._next_place = self._windows[source].at(self._place, self.batches)
         if source.ragged and not learner.whole_batch:
             chosen = [Picks.joined(chosen)]
         return [[piece for picks in chosen for piece in self.in_batches(learner, source, picks)]]

@@ -1,20 +1,23 @@
 """Keeping a run: its journal, its ranking, and the checkpoints that it resumes from."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from runner.engine.duration import Progress
-from runner.engine.learner import Learner
+from runner.engine.learner import Learner, keeping
 from runner.engine.nonfinite import NonFinite, total_norm
 from runner.engine.settings import Checkpoints
+from runner.engine.world.shards import local
 from runner.errors import UserError
 from runner.metrics.direction import Monitor
 from runner.metrics.tally import Score
-from runner.store.checkpoint import Checkpoint, Content, Weights
+from runner.store.checkpoint import Content, Weights, name_of
 from runner.store.folder import RunFolder
 from runner.store.shelf import Ranking, Shelf
 from runner.store.state import check_saveable, snapshot
+from runner.store.trained import read_trained
 
 if TYPE_CHECKING:
     from runner.engine.training import Training
@@ -118,18 +121,22 @@ class Keeper:
         if self._shelf:
             self._shelf.wait()
 
-    def weights_at(self, step: int) -> Weights:
+    @contextmanager
+    def as_at(self, step: int) -> Iterator[None]:
+        """Within the block, the model and the task are as a kept checkpoint has them."""
         self.wait()
-        return self._world.from_main(lambda: Checkpoint.at(self.folder, step, False).weights())
+        learner, path = self._learner, self.folder.checkpoints_path / name_of(step)
+        trained = self._world.from_main(lambda: read_trained(path))
+        with learner.undisturbed(), keeping(list(map(local, learner.modules.parameters())), "cpu"):
+            learner.become(trained, self._as_built)
+            yield
 
 
 def _check_saveable(shared: Mapping[str, Any], callbacks: Mapping[str, Any]) -> None:
     try:
         check_saveable((shared, callbacks), "training")
     except UserError:
-        for owner, state in {
-            **shared,
-            **{f"callbacks.{n}": s for n, s in callbacks.items()},
-        }.items():
+        owners = {f"callbacks.{name}": state for name, state in callbacks.items()}
+        for owner, state in {**shared, **owners}.items():
             check_saveable(state, owner)
         raise

@@ -14,13 +14,15 @@ from runner.batching.seeding import derive, preserved, seed_all
 from runner.batching.source import Source
 from runner.engine.carried import Carried
 from runner.engine.layout import ChannelsLast, has_convolutions
+from runner.engine.loading import load_into
 from runner.engine.settings import Compute
 from runner.engine.world.collectives import batch_is_shared, synchronise_batch_norm, task_is_whole
-from runner.engine.world.shards import is_sharded, laid_out_like, local, whole
+from runner.engine.world.shards import is_sharded, local, whole
 from runner.engine.world.world import World
-from runner.errors import UserError, listed
+from runner.errors import UserError
 from runner.store.checkpoint import Weights
 from runner.store.state import map_tensors, snapshot
+from runner.store.trained import Trained
 
 Task = Callable[[Any, Any], Any]
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -33,13 +35,8 @@ class Learner:
             raise UserError(f"`model` built to a {type(model).__name__}, not to an nn.Module.")
         if not callable(task):
             raise UserError(f"`task` built to a {type(task).__name__}, which cannot be called.")
-        self.model, self.task, self.world, self.compute, self.seed = (
-            model,
-            task,
-            world,
-            compute,
-            seed,
-        )
+        self.model, self.task = model, task
+        self.world, self.compute, self.seed = world, compute, seed
         self.whole_batch = bool(getattr(task, "whole_batch", False))
         self.coupled = self.whole_batch or compute.sync_batch_norm  # Whether examples interact.
         self.modules = nn.ModuleDict({"model": model})
@@ -47,7 +44,8 @@ class Learner:
             self.modules["task"] = task
         elif held := _modules_held_by(task, model):
             self.modules["task"] = held
-        self._reads_step = type(getattr(task, "step", None)) is int
+        # A `step` of any other value is a setting of the task's own.
+        self._reads_step = type(step := getattr(task, "step", None)) is int and step == 0
         self._autocast = AUTOCAST.get(compute.precision)
         self.sharded: Any = None
         if compute.deterministic:
@@ -68,9 +66,10 @@ class Learner:
         suits = compute.channels_last and world.device.type == "cpu" and not compute.compile
         suits = suits and not communicates and has_convolutions(self.modules)
         self.layout = ChannelsLast(self.modules, self.undisturbed) if suits else None
-        self.dealer = Dealer(
-            world.rank, world.size, bool(self.sharded), world.device.type == "cuda"
-        )
+        # Batch norm over features alone refuses a batch of one.
+        smallest = 1 + any(isinstance(module, nn.BatchNorm1d) for module in self.modules.modules())
+        on_cuda = world.device.type == "cuda"
+        self.dealer = Dealer(world.rank, world.size, bool(self.sharded), on_cuda, smallest)
 
     def call(self, function: Task, part: Part) -> Any:
         """Run a task's function on the model and one batch."""
@@ -105,10 +104,14 @@ class Learner:
         """The model's under their own names, and the task's as `task.<name>`."""
         return {name.removeprefix("model."): p for name, p in self.modules.named_parameters()}
 
-    def carried(self) -> Carried:
+    def holders(self) -> list[Any]:
+        """The objects whose attributes can carry state from one batch to the next."""
         owner = getattr(self.task, "__self__", self.task)
         plain = [] if isinstance(owner, nn.Module | type) else [owner]
-        return Carried([*self.modules.modules(), *plain])
+        return [*self.modules.modules(), *plain]
+
+    def carried(self) -> Carried:
+        return Carried(self.holders())
 
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
@@ -130,8 +133,17 @@ class Learner:
             stack.enter_context(keeping(exposed))
             stack.callback(_return_to, self._modes())
             self.modules.eval()
-            self.world.copy_from_main_(_dense(self.modules.buffers()))
+            self.world.copy_from_main_(self._common_buffers())
             yield
+
+    def _common_buffers(self) -> list[Tensor]:
+        """Those of the same shape on every process. A cache may have grown with its batches."""
+        buffers = {
+            (name, str(buffer.shape), str(buffer.dtype)): buffer
+            for name, buffer in self.modules.named_buffers()
+            if self.world.size > 1 and buffer.layout == torch.strided and buffer.is_contiguous()
+        }
+        return [buffers[key] for key in sorted(set.intersection(*self.world.gather(set(buffers))))]
 
     def _weights_that_a_forward_may_change(self) -> list[Tensor]:
         """All of them while a copy is cheap; else those of the layers known to do so."""
@@ -158,7 +170,7 @@ class Learner:
     def start_from_main(self) -> None:
         """Give every process the main one's weights, in case a builder drew unseeded numbers."""
         replicated = [p for p in self.modules.parameters() if not is_sharded(p)]
-        self.world.copy_from_main_([*replicated, *_dense(self.modules.buffers())])
+        self.world.copy_from_main_([*replicated, *self._common_buffers()])
 
     def weights(self) -> Weights:
         """A copy of the state dicts on the host. All processes must ask together."""
@@ -175,14 +187,16 @@ class Learner:
     def load_weights(self, weights: Weights, ignore: Collection[str] = ()) -> None:
         """Load state dicts, leaving out the keys in `ignore`."""
         for owner in self.modules.keys() & weights.keys():
-            module = self.modules[owner]
-            current = module.state_dict()
-            given = {key: value for key, value in weights[owner].items() if key not in ignore}
-            _check_fit(owner, {k: v for k, v in current.items() if k not in ignore}, given)
-            for key, value in given.items():
-                if is_sharded(current.get(key)):
-                    given[key] = laid_out_like(value, current[key])
-            module.load_state_dict(given, strict=not ignore)
+            load_into(self.modules[owner], owner, weights[owner], ignore)
+
+    def become(self, trained: Trained, as_built: Carried) -> None:
+        """Put the model and the task as they were at a checkpoint. All processes call it."""
+        as_built.restore()
+        as_built.apply(trained.carried, self.world.to_device)
+        self.load_weights(trained.weights)  # Last, since averaged buffers replace the live ones.
+        if trained.task_state is not None:
+            self.task.load_state_dict(trained.task_state)  # type: ignore[attr-defined]
+        self.tell_step(trained.step)
 
     def frozen(self) -> set[str]:
         return {
@@ -206,7 +220,7 @@ def keeping(tensors: list[Tensor], device: str | None = None) -> Iterator[None]:
 
 def _modules_held_by(task: Any, model: nn.Module) -> nn.ModuleDict:
     """Such as a weighted loss, in a task that is not a module itself."""
-    fields = getattr(task, "__dict__", {}).items()
+    fields = (task.keywords if isinstance(task, partial) else getattr(task, "__dict__", {})).items()
     held = nn.ModuleDict()
     held._modules.update({k: v for k, v in fields if isinstance(v, nn.Module) and v is not model})
     return held
@@ -221,24 +235,3 @@ def _return_to(modes: dict[nn.Module, bool]) -> None:
     for module, training in modes.items():
         if module.training != training:
             module.train(training)
-
-
-def _dense(buffers: Iterator[Tensor]) -> list[Tensor]:
-    return [
-        buffer for buffer in buffers if buffer.layout == torch.strided and buffer.is_contiguous()
-    ]
-
-
-def _check_fit(owner: str, current: dict[str, Any], given: dict[str, Any]) -> None:
-    sized = (k for k in current.keys() & given.keys() if not nn.parameter.is_lazy(current[k]))
-    problems = {
-        "missing": sorted(current.keys() - given.keys()),
-        "not in the " + owner: sorted(given.keys() - current.keys()),
-        "of another shape": sorted(
-            f"{key} {list(given[key].shape)} for {list(current[key].shape)}"
-            for key in sized
-            if isinstance(current[key], Tensor) and current[key].shape != given[key].shape
-        ),
-    }
-    if found := [f"{kind}: {listed(keys, 4)}" for kind, keys in problems.items() if keys]:
-        raise UserError(f"The weights do not fit the {owner}; {'; '.join(found)}.")

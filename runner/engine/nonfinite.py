@@ -36,10 +36,20 @@ class Guard:
             if buffer is not None and buffer.layout == torch.strided
         ]
         self._before: list[Tensor] = []
+        # To go on, running values in plain attributes must be taken back too.
+        self._namespaces = [vars(h) for h in learner.holders() if skip and hasattr(h, "__dict__")]
+        self._attributes: list[tuple[dict[str, Any], str, Any]] = []
         self._unread: list[tuple[int, np.ndarray, Tensor]] = []
 
     def begin(self, step: int) -> None:
         self.step = step
+        if self._namespaces:
+            self._attributes = [
+                (namespace, name, value.detach().clone() if type(value) is Tensor else value)
+                for namespace in self._namespaces
+                for name, value in namespace.items()
+                if value is None or type(value) in (Tensor, tuple, float, np.float64)
+            ]
         if self._slots:
             self._before = [store[name].detach().clone() for store, name in self._slots]  # type: ignore[union-attr]
 
@@ -50,6 +60,8 @@ class Guard:
     def reject(self, what: str, indices: np.ndarray) -> None:
         """Deal with the current step, before it has changed any weight."""
         self.roll_back()
+        for namespace, name, before in self._attributes:
+            namespace[name] = before
         self._announce(self.step, what, indices)
 
     def defer(self, fault: Tensor, indices: np.ndarray) -> Tensor:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from runner.engine.duration import Duration, Progress
 from runner.errors import UserError
 from runner.metrics.tally import Score, scores_of
+from runner.origins import is_from
 
 if TYPE_CHECKING:
     from runner.engine.training import Training
@@ -65,6 +66,7 @@ class Callbacks:
 
     def __init__(self, callbacks: Mapping[str, Callback], is_main: bool) -> None:
         self._active: list[tuple[str, Any, Duration | None]] = []
+        self._foreign = {n for n, each in callbacks.items() if not is_from(each, "runner")}
         for name, callback in callbacks.items():
             if not callable(callback):
                 raise UserError(f"callbacks.{name} is not callable. Give it a _target_.")
@@ -87,6 +89,8 @@ class Callbacks:
         for name, callback, period in self._active:
             closing = step.final and getattr(callback, "also_final", False)
             if period is None or closing or period.due(step.progress):
+                if name in self._foreign:  # So that what it draws is the same on every process.
+                    step.training.learner.reseed("callback", name, step.progress.step)
                 returned = callback(step)
                 if isinstance(returned, Mapping):
                     for key, value in returned.items():

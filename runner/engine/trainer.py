@@ -10,13 +10,12 @@ from runner.batching.fingerprint import fingerprint, matches
 from runner.batching.seeding import preserved
 from runner.batching.sources import Sources
 from runner.engine.assembly import Experiment, assemble
-from runner.engine.learner import Learner, keeping
+from runner.engine.learner import Learner
 from runner.engine.nonfinite import NonFinite
 from runner.engine.settings import TrainerSettings
 from runner.engine.training import Training
-from runner.engine.world.shards import local
 from runner.engine.world.world import World
-from runner.errors import ExperimentChanged, Interrupted
+from runner.errors import ExperimentChanged, Interrupted, UserError
 from runner.signals import handling
 from runner.store.checkpoint import Checkpoint, Weights
 from runner.store.folder import RunFolder
@@ -90,7 +89,12 @@ def _same_data(
     )
     for name in splits:
         if name not in saved:
-            saved[name] = fingerprint(sources[name])
+            saved[name] = world.gather(fingerprint(sources[name]))[0]
+            if world.size > 1 and world.agree(not matches(sources[name], saved[name]))[0]:
+                raise UserError(
+                    f"The processes hold different {name} splits. Build the dataset the same way "
+                    "each time: seed its generators, and sort any set or listing of files."
+                )
         elif not matches(sources[name], saved[name]):
             then, now = saved[name]["size"], sources[name].size
             how = "holds other examples" if then == now else f"has {now} examples, not {then}"
@@ -108,6 +112,7 @@ def _see_through(training: Training) -> None:
     try:
         with ExitStack() as stack:
             stack.enter_context(handling(training.stop))
+            stack.callback(training.learner.tell_step, 0)  # So that another run can tell it too.
             training.callbacks.enter(stack)
             stack.push(lambda kind, error, trace: _rescue(training, error) if error else None)
             for _ in training.steps():
@@ -125,20 +130,11 @@ def _see_through(training: Training) -> None:
 
 def _test(training: Training) -> None:
     """Score the best checkpoint, or else the last weights, on the test split."""
-    learner, keeper, evaluations = training.learner, training.keeper, training.evaluations
-    if evaluations.tester is None:
-        return
-    step = training.progress.step
-    best = keeper.ranking[0]["step"] if keeper.ranking else step
-    with ExitStack() as stack:
-        if best == step:
-            stack.enter_context(evaluations.scored_weights())
-        else:
-            stack.enter_context(learner.undisturbed())
-            stack.enter_context(keeping([local(p) for p in learner.modules.parameters()], "cpu"))
-            learner.load_weights(keeper.weights_at(best))
-            learner.tell_step(best)
-        keeper.record(step, evaluations.test())
+    keeper, evaluations, step = training.keeper, training.evaluations, training.progress.step
+    if evaluations.tester:
+        best = keeper.ranking[0]["step"] if keeper.ranking else step
+        with evaluations.scored_weights() if best == step else keeper.as_at(best):
+            keeper.record(step, evaluations.test())
 
 
 def _rescue(training: Training, error: BaseException) -> None:

@@ -16,6 +16,7 @@ from runner.engine.learner import Learner, Task
 from runner.engine.nonfinite import Guard, total_norm
 from runner.engine.world.shards import laid_out_like, local
 from runner.errors import UserError
+from runner.origins import is_from
 
 # How an optimizer computes depends on the device, which may change on resume.
 IMPLEMENTATION_KEYS = ("fused", "foreach", "capturable")
@@ -67,6 +68,7 @@ class Update:
         self._scaler = torch.amp.GradScaler(learner.world.device.type) if fp16 else None
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
+        self._may_draw = not is_from(self.optimizer, "runner", "torch")
         self._can_hold_back = False
         self.weights_untouched = True  # Whether the step under way has yet to change any.
         self._sums_suffice = learner.world.device.type == "cpu" and not learner.sharded
@@ -125,6 +127,8 @@ class Update:
         return math.isfinite(self.gradient_norm())
 
     def _step(self, share: Share) -> None:
+        if self._may_draw:  # As Langevin dynamics does. Every process must then add the same noise.
+            self._learner.reseed("optimizer", self._guard.step)
         if self._scaler:
             self._scaler.step(self.optimizer)
             self._scaler.update()

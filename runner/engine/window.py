@@ -4,9 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
+from runner.engine.carried import is_plain
 from runner.engine.world.world import World
 from runner.metrics.mean import Mean
 from runner.metrics.tally import Metric, Score, Tally
@@ -55,14 +53,7 @@ class Window:
 def _fields(metric: Any) -> dict[str, Any]:
     fields = getattr(metric, "__dict__", {}).items()
     nested = {name: _fields(value) for name, value in fields if hasattr(value, "compute")}
-    return nested | {name: value for name, value in fields if _is_data(value)}
-
-
-def _is_data(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_data, value.items() if type(value) is dict else value))
-    numeric = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
-    return numeric or type(value) in (bool, int, float, str, type(None), Tensor)
+    return nested | {name: value for name, value in fields if is_plain(value)}
 
 
 def _revived(example: Any, fields: dict[str, Any]) -> Any:

@@ -81,11 +81,17 @@ class TrainingJob:
         )
         save_config(self.folder, self.config)
 
-    def _starting_point(self) -> tuple[Path, bool, Path | None]:
-        """The folder, whether it is blank, and `init` unless a checkpoint has taken its place."""
-        init, resumes = self.values["init"], any(self.folder.checkpoints_path.glob("step-*"))
-        start = None if resumes or init is None else Path(str(init))
-        return self.folder.path, self.folder.is_blank(), start
+    def _starting_point(self) -> tuple[Path, bool, Path | None, Any]:
+        """The folder, whether it is blank, `init` unless it resumes, and the fitted states."""
+        from runner.config.fitted import Fitted
+        from runner.jobs.starting_weights import has_whole_checkpoint, run_of
+
+        folder, init, blank = self.folder, self.values["init"], self.folder.is_blank()
+        start = None if init is None or has_whole_checkpoint(folder) else Path(str(init))
+        # The weights of another run go with its vocabulary and label names.
+        inherited = run_of(start) if start and self.values["init_fitted"] else None
+        source = inherited if blank else folder
+        return folder.path, blank, start, Fitted.of(source).states if source else {}
 
     def _train(self, world: "World") -> None:
         from runner.config.fitted import Fitted
@@ -93,11 +99,8 @@ class TrainingJob:
         from runner.config.objects import experiment_objects
         from runner.jobs.starting_weights import initialise
 
-        path, blank, start = world.from_main(self._starting_point)
+        path, blank, start, states = world.from_main(self._starting_point)
         folder = self.folder if world.is_main else RunFolder(path)
-        # The weights of another run go with its vocabulary and label names.
-        source = RunFolder(start) if start else folder
-        states = world.from_main(lambda: {} if blank and not start else Fitted.of(source).states)
         graph = Graph(self.values, Fitted(states))
         objects = experiment_objects(graph)
         objects["callbacks"] = ChainMap(self.callbacks, objects["callbacks"])

@@ -5,24 +5,30 @@ from typing import Any
 
 MASK = "***"
 
+PASSWORD = re.compile(r"(password|passwd|passphrase|pwd|secret)s?$", re.IGNORECASE)
 # `pad_token`, `max_tokens` and `sort_key` are ordinary settings, so a word alone is not enough.
 SECRET_NAME = re.compile(
     r"(^|[._/-])("
-    r"pass(word|wd|phrase)?|pwd|secrets?|credentials?|auth(orization)?|bearer|sig(nature)?"
+    r"(?<!low_)(?<!high_)(?<!band_)pass|credentials?|auth(orization)?|bearer|sig(nature)?"
     r"|(?<!pad_)(?<!unk_)(?<!eos_)(?<!bos_)(?<!cls_)(?<!sep_)(?<!mask_)(?<!end_)(?<!start_)token"
-    r"|(api|access|secret|private|account|license|encryption|auth|wandb|openai|aws|ssh)[_-]?key"
-    r"(_id)?|connection_string"
-    r")$|[a-z](password|secret|apikey)$|(api|access|auth)token$",
+    r"|(api|access|secret|private|account|license|encryption|auth|wandb|openai|aws|ssh)[_-]?keys?"
+    r"(_id)?|(api|access|auth)[_-]?tokens?|connection_string"
+    r")$",
     re.IGNORECASE,
 )
+ORDINARY_TOKEN = re.compile(r"-?\d{1,9}|<[^>]*>|\[[A-Z]+\]|.")  # As in experts_per_token=2.
+CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+IN_HEADER_OR_QUERY = re.compile(r"(\bBearer |Authorization: \w+ |[?&]key=)[^\s&'\"]+")
 URI_USER = re.compile(r"(?<=://)(?:([^/\s:@]*):)?(\S+)(?=@[^@\s]*(?:\s|$))")
 ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)=([^\s&;'\"]+)")
 
 _known: set[str] = set()
 
 
-def is_secret(key: str) -> bool:
-    return bool(SECRET_NAME.search(key))
+def is_secret(key: str, value: Any) -> bool:
+    if ORDINARY_TOKEN.fullmatch(str(value)):
+        return bool(PASSWORD.search(key))
+    return bool(PASSWORD.search(key) or SECRET_NAME.search(CAMEL_HUMP.sub("_", key)))
 
 
 def remember(secret: Any) -> None:
@@ -35,13 +41,14 @@ def masked(text: str) -> str:
     """The text without remembered secrets, URIs' credentials and `password=...` values."""
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, MASK)
-    text = URI_USER.sub(_without_credentials, text)
-    return ASSIGNMENT.sub(lambda m: f"{m[1]}={MASK}" if is_secret(m[1]) else _masked_tail(m), text)
+    text = IN_HEADER_OR_QUERY.sub(rf"\1{MASK}", URI_USER.sub(_without_credentials, text))
+    return ASSIGNMENT.sub(_masked_assignment, text)
 
 
-def _masked_tail(assignment: re.Match[str]) -> str:
-    """An assignment's value may hold another, as in `uri=https://host?token=...`."""
-    return f"{assignment[1]}={masked(assignment[2])}"
+def _masked_assignment(assignment: re.Match[str]) -> str:
+    """Its value may hold another, as in `uri=https://host?token=...`."""
+    name, value = assignment.groups()
+    return f"{name}={MASK if is_secret(name, value) else masked(value)}"
 
 
 def _without_credentials(match: re.Match[str]) -> str:
