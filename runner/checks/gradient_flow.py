@@ -56,14 +56,14 @@ def check_gradients(subject: Subject, options: CheckSettings) -> list[Finding]:
     findings = []
     for name, size in largest.items():
         if name in frozen and size != ABSENT:
-            note = "it was built frozen, yet gets a gradient"
+            note = f"it was built frozen, yet gets a gradient of up to {size:.2g}"
         elif name in expected and size == ABSENT:
-            note = "it gets no gradient: the loss does not use it, or only through .detach()"
+            note = "it gets no gradient: it is unused or detached. If that is meant, freeze it"
         elif name in expected and size == 0:
             note = "its gradient is all zero"
         else:
             continue
-        findings.append(Finding(CHECK, "weight", "failed", name, seen, max(size, 0), note=note))
+        findings.append(Finding(CHECK, "weight", "failed", name, seen, note=note))
     counts = {"trainable weights": len(expected), "frozen weights": len(frozen)}
     notes = (f"all {len(expected)} get a gradient", f"none of {len(frozen)} gets one")
     return findings or [

@@ -24,6 +24,7 @@ from runner.engine.settings import Checkpoints
 from runner.engine.training import Training
 from runner.errors import UserError, listed
 from runner.metrics.tally import Tally, flattened, is_loss
+from runner.store.checkpoint import Checkpoint, Weights
 from runner.store.folder import RunFolder
 
 CHECK = "save_and_load"
@@ -55,7 +56,8 @@ class _RoundTrip:
         self.precision = coarsest(training.learner.modules.parameters())
         _advance(training, STEPS_BEFORE)
         training.keeper.save(training, {})
-        weights = training.keeper.weights_at(STEPS_BEFORE)
+        training.keeper.wait()
+        weights = self.subject.world.from_main(self._saved_weights)
         held = _held_outside_state_dict(training.learner.model)
         saved = self._batches(training), self._outputs(training), self._trained_on(training)
 
@@ -82,6 +84,9 @@ class _RoundTrip:
         steps = f"steps {STEPS_BEFORE + 1} to {STEPS_BEFORE + STEPS_AFTER}"
         trained = self._compare("training on", saved[2], self._trained_on(training), steps)
         return [batches, loaded, resumed, trained]
+
+    def _saved_weights(self) -> Weights:
+        return Checkpoint.at(self.folder, STEPS_BEFORE, with_state=False).weights()
 
     def _assemble(self, experiment: Experiment) -> Training:
         """As for a run, which resumes if the folder has a checkpoint; but nothing falls due."""

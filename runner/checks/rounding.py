@@ -49,6 +49,10 @@ class Jitter(TorchDispatchMode):
         self._precision, self._seed, self._sign = precision, probe // 2, (-1) ** probe
         self._generators: dict[torch.device, torch.Generator] = {}
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled under it, and torch's guard takes seconds to import.
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if SUMMING.search(func.overloadpacket.__name__) and not func._schema.is_mutable:
             args = [self._disturbed(operand) for operand in args]

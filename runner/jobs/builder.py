@@ -1,0 +1,82 @@
+"""Building the configured experiment many times, with a checkpoint's weights if one is named."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from runner.config.fitted import Fitted
+from runner.config.objects import experiment_objects
+from runner.config.rebuilt import Rebuilt
+from runner.engine.assembly import Experiment
+from runner.engine.learner import Learner
+from runner.engine.settings import TrainerSettings
+from runner.engine.world.world import World
+from runner.errors import UserError
+from runner.jobs.checkpoint_choice import one_trained, run_behind
+from runner.jobs.rebuilding import rebuilt
+from runner.jobs.starting_weights import initialise
+from runner.store.folder import RunFolder
+from runner.terminal import log
+
+
+class Builder:
+    """`values` is the checked config. All processes call it together."""
+
+    def __init__(
+        self, values: dict[str, Any], run: RunFolder | None, checkpoint: Any, world: World
+    ) -> None:
+        self.values, self.world = values, world
+        self.trained = None
+        if run or checkpoint is not None:
+            self.trained = world.from_main(lambda: one_trained(run, checkpoint))
+            log.info("Checking the weights of %s.", self.trained.label)
+        folder = run_behind(run, checkpoint or self.values["init"])
+        self.first = rebuilt(self.values, folder, world)
+
+    @cached_property
+    def settings(self) -> TrainerSettings:
+        trainer = self.first.graph["trainer"]
+        if isinstance(trainer, TrainerSettings):
+            return trainer
+        raise UserError("The checks need runner.Trainer's settings. Leave trainer._target_ out.")
+
+    def objects(self, **nodes: Any) -> Rebuilt:
+        """Not yet built, but for the dataset, which is read only once."""
+        first = self.first
+        objects = Rebuilt(self.values | nodes, first.graph.fitted, self.world, first.replaced)
+        objects.graph.providers["dataset"] = partial(first.built, "dataset")
+        return objects
+
+    def build(self, objects: Rebuilt | None = None) -> Experiment:
+        objects = objects or self.objects()
+        return Experiment(**experiment_objects(objects.graph), initialise=self.loader(objects))
+
+    def untrained(self) -> Experiment:
+        return replace(self.build(), initialise=None)
+
+    def rebuild(self) -> Experiment:
+        """As another program would: what was fitted comes from a file, and the model draws anew."""
+        with tempfile.TemporaryDirectory(prefix="runner-check-") as home:
+            self.first.graph.fitted.save(RunFolder(home))
+            fitted = Fitted.of(RunFolder(home))
+        objects = Rebuilt(dict(self.values), fitted, self.world, self.first.replaced)
+        objects.built("dataset")
+        objects.values["seed"] += 1
+        objects.built("model")
+        objects.values["seed"] -= 1
+        return self.build(objects)
+
+    def loader(self, objects: Rebuilt) -> Callable[[Learner], None]:
+        """Gives a learner the checkpoint's weights, or else those of `init=`, if any."""
+
+        def load(learner: Learner) -> None:
+            if self.trained:
+                objects.learner = learner
+                objects.load(self.trained)
+            elif self.values["init"] is not None:
+                initialise(learner, Path(str(self.values["init"])), self.values["init_ignore"])
+
+        return load
