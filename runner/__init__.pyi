@@ -1,3 +1,4 @@
+from . import checks as checks
 from .batching.settings import Batching as Batching
 from .engine.evaluator import Evaluator as Evaluator
 from .engine.optimizers import SGD as SGD
