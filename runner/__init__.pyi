@@ -1,9 +1,9 @@
 from . import checks as checks
 from .batching.settings import Batching as Batching
 from .engine.evaluator import Evaluator as Evaluator
-from .engine.optimizers import SGD as SGD
-from .engine.optimizers import Adam as Adam
-from .engine.optimizers import AdamW as AdamW
+from .engine.fused import SGD as SGD
+from .engine.fused import Adam as Adam
+from .engine.fused import AdamW as AdamW
 from .engine.optimizers import Grouped as Grouped
 from .engine.schedules import Constant as Constant
 from .engine.schedules import Cosine as Cosine

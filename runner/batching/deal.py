@@ -11,6 +11,8 @@ from runner.batching.plan import training_batches
 from runner.batching.source import Picks, Source
 from runner.batching.workers import mapped
 
+BURST_STEPS, BURST_EXAMPLES = 32, 512
+
 
 class Part(NamedTuple):
     """What goes through the model at once."""
@@ -101,7 +103,19 @@ class Dealer:
         source.collator  # noqa: B018 - built before any fork, and by all processes together
         # A stream's examples are already read, and sending them to a worker would only cost time.
         count = source.batching.workers if workers and source.size is not None else 0
-        return mapped(load, shares, count, self.pin)
+        loaded = mapped(load, shares, count, self.pin)
+        return _in_bursts(loaded) if source.pure_lookup and not count else loaded
+
+
+def _in_bursts(shares: Generator[Share, None, None]) -> Generator[Share, None, None]:
+    """Fetching several in a row keeps its code in the processor's cache, which a step empties."""
+    burst, examples = [], 0
+    for share in shares:
+        burst.append(share)
+        examples += len(share.indices)
+        if share.last or examples >= BURST_EXAMPLES or len(burst) == BURST_STEPS:
+            yield from burst
+            burst, examples = [], 0
 
 
 def _divided(picks: Picks, pieces: int, smallest: int) -> list[Picks]:

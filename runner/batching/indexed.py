@@ -35,6 +35,7 @@ class Indexed(Source):
         self.cache = cache
         self._draws_at_random = self._stacks = False
         self._tensors = None if self.own_collate or self.padding else _tensors_behind(dataset)
+        self.pure_lookup = bool(self._tensors) or getattr(dataset, "pure_lookup", None) is True
 
     @property
     def ragged(self) -> bool:
@@ -89,6 +90,8 @@ class Indexed(Source):
             rows = torch.from_numpy(picks.indices if places is None else places[picks.indices])
             return tuple(tensor.index_select(0, rows.to(tensor.device)) for tensor in tensors)
         indices = picks.indices.tolist()
+        if self.pure_lookup:
+            return self._fetch(indices)
         if not self._draws_at_random:
             # Seeding each example costs more than fetching most, so it waits until it matters.
             examples, self._draws_at_random = watching(lambda: self._fetch(indices))

@@ -38,6 +38,7 @@ class Source(ABC):
     """What map-style and iterable datasets have in common."""
 
     size: int | None = None
+    pure_lookup = False  # Whether fetching is known to be a lookup of rows, and nothing else.
     lockstep = False  # Whether reading takes all processes at once.
 
     def __init__(self, name: str, dataset: Any, batching: Batching, seed: int) -> None:

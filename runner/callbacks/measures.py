@@ -11,9 +11,9 @@ def epoch_time(step: Step) -> dict[str, float] | None:
     return {"epoch_time": step.progress.epoch_seconds} if step.progress.epoch_ended else None
 
 
-def eval_time(step: Step) -> dict[str, float] | None:
+def eval_time(step: Step) -> dict[str, Any] | None:
     """Wall seconds of each evaluation."""
-    return {f"eval_time/{name}": seconds for name, seconds in step.evaluated.items()} or None
+    return {"eval_time": step.evaluated} if step.evaluated else None
 
 
 @dataclass

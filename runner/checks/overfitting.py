@@ -8,8 +8,8 @@ from typing import Any
 from runner.checks.report import Finding
 from runner.checks.settings import CheckSettings
 from runner.checks.subject import Subject
+from runner.engine.fused import Adam
 from runner.engine.nonfinite import NonFinite
-from runner.engine.optimizers import Adam
 from runner.errors import listed
 from runner.metrics.tally import Tally, is_loss
 

@@ -34,6 +34,8 @@ class Spool:
 class Tensors:
     """Fields with one row an example. A batch costs one `index_select` a field."""
 
+    pure_lookup = True
+
     def __init__(self, **fields: Tensor | Spool) -> None:
         self.fields = fields
         self.rows = np.arange(len(next(iter(fields.values()))))

@@ -14,10 +14,11 @@ from runner.batching.sources import Sources
 from runner.engine.average import RunningAverage
 from runner.engine.evaluations import Evaluations
 from runner.engine.evaluator import Evaluator
+from runner.engine.fused import AdamW
 from runner.engine.keeper import Keeper
 from runner.engine.learner import Learner, Task
 from runner.engine.nonfinite import Guard
-from runner.engine.optimizers import AdamW, Grouped
+from runner.engine.optimizers import Grouped
 from runner.engine.schedules import Constant, Outlook
 from runner.engine.settings import Checkpoints, Tracking, TrainerSettings
 from runner.engine.step import Callback, Callbacks

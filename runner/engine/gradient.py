@@ -36,8 +36,12 @@ class Gradient:
         if self._world.size > 1 or len(share.parts) > 1:
             return self._in_pieces(share, scaler)
         values = self._forward(share.parts[0])
-        terms = _terms(values)
-        loss = _divided(terms, {name: term.count for name, term in terms.items()})
+        only = values.get("loss")
+        if type(only) is Mean and getattr(only.total, "requires_grad", False):
+            loss: Any = only.total / _or_one(only.count)  # The usual case, in fewer operations.
+        else:
+            terms = _terms(values)
+            loss = _divided(terms, {name: term.count for name, term in terms.items()})
         _backward(loss, scaler)
         return values, loss.detach()
 

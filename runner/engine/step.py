@@ -87,19 +87,12 @@ class Callbacks:
 
     def __call__(self, step: Step) -> None:
         for name, callback, period in self._active:
-            closing = step.final and getattr(callback, "also_final", False)
-            if period is None or closing or period.due(step.progress):
+            if period is None or period.due(step.progress) or (step.final and _closes(callback)):
                 if name in self._foreign:  # So that what it draws is the same on every process.
                     step.training.learner.reseed("callback", name, step.progress.step)
                 returned = callback(step)
-                if isinstance(returned, Mapping):
-                    for key, value in returned.items():
-                        step.metrics |= scores_of(str(key), value)
-                elif returned is not None:
-                    raise UserError(
-                        f"callbacks.{name} returned a {type(returned).__name__}. Return None or a "
-                        "mapping of values to record; to end training, call step.stop()."
-                    )
+                if returned is not None:
+                    step.metrics |= _recordable(name, returned)
 
     def state_dict(self) -> dict[str, Any]:
         return {n: each.state_dict() for n, each, _ in self._active if hasattr(each, "state_dict")}
@@ -108,3 +101,17 @@ class Callbacks:
         for name, callback, _ in self._active:
             if name in state:
                 callback.load_state_dict(state[name])
+
+
+def _closes(callback: Any) -> bool:
+    return getattr(callback, "also_final", False)
+
+
+def _recordable(name: str, returned: Any) -> dict[str, Score]:
+    if not isinstance(returned, Mapping):
+        raise UserError(
+            f"callbacks.{name} returned a {type(returned).__name__}. Return None or a mapping of "
+            "values to record; to end training, call step.stop()."
+        )
+    parts = (scores_of(str(key), value) for key, value in returned.items())
+    return {key: score for part in parts for key, score in part.items()}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.batching.deal import Share
+from runner.engine.fused import Adam, AdamW
 from runner.engine.gradient import Gradient, Values
 from runner.engine.learner import Learner, Task
 from runner.engine.nonfinite import Guard, total_norm
@@ -122,8 +123,10 @@ class Update:
     def _gradients_are_finite(self) -> bool:
         if self._sums_suffice and self._norm is None:
             # A sum is several times cheaper than a norm, and is non-finite if any element is.
-            sums = ((g if g.itemsize > 2 else g.float()).sum() for g in self._gradients())
-            return math.isfinite(abs(sum(map(Tensor.item, sums))))
+            total = 0.0
+            for gradient in self._gradients():
+                total += (gradient if gradient.itemsize > 2 else gradient.float()).sum().item()
+            return math.isfinite(abs(total))
         return math.isfinite(self.gradient_norm())
 
     def _step(self, share: Share) -> None:
@@ -134,6 +137,8 @@ class Update:
             self._scaler.update()
         elif self._needs_closure:
             self.optimizer.step(lambda: self._again(share))
+        elif type(self.optimizer) in (Adam, AdamW):
+            self.optimizer.quick_step()  # type: ignore[attr-defined]
         else:
             self.optimizer.step()
 

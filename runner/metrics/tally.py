@@ -27,7 +27,7 @@ class Metric(Protocol):
 
 def flattened(returned: Any) -> dict[str, Metric]:
     """Check what a task returned, and name the terms of a loss `loss/<term>`."""
-    if not isinstance(returned, Mapping):
+    if not isinstance(returned, dict | Mapping):
         raise UserError(
             f"The task returned a {type(returned).__name__}, not a mapping of metrics. "
             'Write: return {"loss": Mean(total, count)}'
