@@ -26,7 +26,7 @@ from runner.store.trained import Trained
 
 Task = Callable[[Any, Any], Any]
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
-COPY_WEIGHTS_UP_TO_BYTES = 1 << 28
+COPY_WEIGHTS_UP_TO_BYTES = 1 << 26
 
 
 class Learner:
