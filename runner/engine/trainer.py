@@ -17,7 +17,7 @@ from runner.engine.training import Training
 from runner.engine.world.world import World
 from runner.errors import ExperimentChanged, Interrupted, UserError
 from runner.signals import handling
-from runner.store.checkpoint import Checkpoint, Weights
+from runner.store.checkpoint import Checkpoint, Damaged, Weights
 from runner.store.folder import RunFolder
 from runner.terminal import log, show_messages
 
@@ -77,7 +77,12 @@ def _finished_at(folder: RunFolder, limits: list[Any]) -> bool:
 
 
 def _last_weights(folder: RunFolder) -> Weights:
-    return Checkpoint(folder.path / folder.result()["last"]["path"], with_state=False).weights()
+    """Empty if its checkpoints were cleared away, which is no reason to train it again."""
+    try:
+        return Checkpoint(folder.path / folder.result()["last"]["path"], with_state=False).weights()
+    except Damaged as damage:
+        log.warning("%s", damage)
+        return {}
 
 
 def _same_data(
