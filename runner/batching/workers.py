@@ -21,7 +21,7 @@ def mapped(
 ) -> Generator[R, None, None]:
     """`map`, in order, running ahead in worker processes if there are any."""
     if workers:
-        yield from _loaded(_Work(work), workers, sampler=items, ppure_lookup=pin)
+        yield from _loaded(_Work(work), workers, sampler=items, pin_memory=pin)
     else:
         yield from map(work, items)
 
