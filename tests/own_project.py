@@ -101,7 +101,7 @@ def objects_of(run, *overrides, checkpoint="best"):
     """With `checkpoint=None`, no weights are loaded and nothing is built yet."""
     folder = RunFolder(run)
     config = OmegaConf.merge(load_config(folder), OmegaConf.from_dotlist(list(overrides)))
-    objects = rebuilt(validated(config), folder, World("cpu"))
+    objects = rebuilt(validated(config), folder, None, World("cpu"))
     if checkpoint:
         objects.load(one_trained(folder, checkpoint))
     return objects

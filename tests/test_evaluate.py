@@ -246,3 +246,23 @@ def test_the_running_average_is_scored_ranked_and_saved(tmp_path, average):
     assert_same_weights(best.weights["model"], expected(best.step), 1e-5)
     assert best.weights["model"]["norm.num_batches_tracked"] == best.step
     assert_same_weights(dict(model.state_dict()), history[-1], 1e-5)
+
+
+def test_a_split_that_changed_since_training_is_refused(shared_project, run):
+    arguments = ("command=evaluate", f"run={run}", "tracking.enabled=false")
+    other = shared_project / "other"
+    shared_project.write(
+        "other/toys.py", (shared_project / "toys.py").read_text().replace("% 4", "% 3")
+    )
+    assert "no longer holds the examples" in shared_project.fail(*arguments, cwd=other)
+    shared_project.run(*arguments, "evaluate.same_data=false", cwd=other)
+
+
+def test_weights_bring_what_their_own_run_fitted(run, tmp_path):
+    copy = RunFolder(shutil.copytree(run, tmp_path / "copy"))
+    behind, no_init = checkpoint_choice.run_behind, {"init": None}
+    assert behind(RunFolder(run), str(copy.path), no_init).path == copy.path
+    assert behind(None, None, {"init": str(run), "init_fitted": True}).path == run
+    assert behind(None, None, {"init": str(run), "init_fitted": False}) is None
+    with pytest.raises(UserError, match="spans several runs"):
+        behind(None, [str(run), str(copy.path)], no_init)

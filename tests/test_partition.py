@@ -63,3 +63,10 @@ def test_impossible_splits(arguments, message):
 def test_numbered_labels_sort_as_numbers():
     assert label_names(["10", 2, "-1", "2"]) == [-1, 2, 10]
     assert label_names(["10", "02"]) == ["02", "10"]
+
+
+def test_a_test_file_of_ones_own_leaves_validation_where_it_was():
+    partition = Partition(0.2, 0.2, seed=0)
+    moved = partition.without({"test"}).divide(50)
+    assert moved["val"].tolist() == partition.divide(50)["val"].tolist()
+    assert (len(moved["train"]), "test" in moved) == (40, False)

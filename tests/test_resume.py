@@ -172,9 +172,12 @@ def test_the_data_and_the_command_may_move(project, tmp_path_factory):
     project.write("lines.py", LINES)
     project.write("conf/dataset/lines.yaml", "_target_: lines.load\npath: data/a.txt")
     project.write("data/a.txt", "1 2 3\n4 5\n" * 20)
-    project.fail("experiment=tags", "dataset=lines", "run=a", env={"FAULT": "SIGTERM:3"})
+    arguments = ("experiment=tags", "dataset=lines", "run=a", "tracking.enabled=true")
+    project.fail(*arguments, env={"FAULT": "SIGTERM:3"})
     elsewhere = tmp_path_factory.mktemp("elsewhere")
     project.fail(f"run={project / 'a'}", cwd=elsewhere, env={"FAULT": "SIGTERM:5"})
+    assert not (elsewhere / "outputs/mlflow.db").exists()
+    assert json.loads((project / "a/run.json").read_text())["origin"] == ".."
     (project / "data/a.txt").rename(project / "moved (1).txt")
     project.write("other.txt", "1 2 3\n4 6\n" * 20)
     assert "dataset.path has other content" in project.fail("run=a", "dataset.path=other.txt")

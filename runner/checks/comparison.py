@@ -53,7 +53,14 @@ def _compared(model: Any, task: Any, dataset: Any, split: str = "train", **optio
     if own.candidate is not None:
         own.candidate = built(own.candidate, objects["seed"] + 1)
     comparison = Comparison(experiment_of(model, task, dataset, objects), settings, own, split)
-    return sum(map(comparison.run, comparison.pairs), Report())
+    return require_compared(sum(map(comparison.run, comparison.pairs), Report()))
+
+
+def require_compared(report: Report) -> Report:
+    if all(finding.status == "skipped" for finding in report.findings):
+        reasons = "; ".join(f"{finding.check}: {finding.note}" for finding in report.findings)
+        raise UserError(f"Nothing was compared ({reasons}). Choose other parity.pairs.")
+    return report
 
 
 @dataclass

@@ -17,7 +17,7 @@ from runner.config.saved import origin_of
 from runner.errors import Interrupted, UserError, report
 from runner.forking import Child, wait_for
 from runner.jobs.folders import shown
-from runner.jobs.processes import import_engine
+from runner.jobs.tuning import import_engine
 from runner.signals import StopRequest, handling
 from runner.store.folder import RunFolder
 from runner.sweeps.ledger import Ledger
@@ -53,14 +53,15 @@ def repeat(args: Namespace, folders: list[Path], run_one: Callable[[], None]) ->
     """Run a command for each combination, one after another, each in a process of its own."""
     commands = _combinations([Typed.parse(text) for text in args.overrides], folders)
     output = next((text for text in commands[0] if key_of(text) == "output"), None)
-    if output and len(commands) > 1 and "${" not in output:
+    shared, failed = set(commands[0]).intersection(*commands), 0
+    varying = {key_of(text) for overrides in commands for text in overrides if text not in shared}
+    if output and "output" not in varying and any(f"${{{key}" not in output for key in varying):
         raise UserError(
-            f"Each of the {len(commands)} commands would overwrite {output}. Name it by what "
+            f"Each of the {len(commands)} commands would overwrite {output}. Name it by all that "
             "varies, as in 'output=${run}/${split}.jsonl'."
         )
     flags = [f"--config-dir={args.config_dir}"] if args.config_dir else []
     flags += [f"--config-name={args.config_name}"] if args.config_name else []
-    shared, failed = set(commands[0]).intersection(*commands), 0
     import_engine()
     for number, overrides in enumerate(commands, 1):
         name = " ".join(public(text) for text in overrides if text not in shared)

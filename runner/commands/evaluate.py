@@ -13,7 +13,7 @@ from runner.errors import UserError
 from runner.jobs.evaluation import EvaluationJob
 from runner.jobs.outputs import rows_output
 from runner.jobs.record import delivering
-from runner.jobs.trained_run import named_run, use_store_of
+from runner.jobs.trained_run import named_run
 from runner.settings import check_type
 from runner.store.folder import RunFolder
 from runner.store.secrets import masked
@@ -25,9 +25,9 @@ RESTARTED = "RUNNER_WATCH_RESTARTED"
 
 def run(config: DictConfig) -> None:
     check_type("watch", config.watch, bool)
+    check_type("evaluate.same_data", config.evaluate.same_data, bool)
     patience = _prepare_to_watch(config) if config.watch else None
     parent = named_run(config, unused=("input",))
-    use_store_of(parent, config)
     values = validated(config)
     output = None if config.output is None else rows_output(config, parent)
     job = EvaluationJob(parent, config, values, _overrides(), output, patience)

@@ -11,8 +11,9 @@ from runner.engine.world import Placement
 from runner.errors import UserError
 from runner.jobs.folders import shown
 from runner.jobs.outputs import safe_output
-from runner.jobs.processes import import_engine
-from runner.jobs.trained_run import named_run, use_store_of
+from runner.jobs.record import store_of
+from runner.jobs.trained_run import named_run
+from runner.jobs.tuning import import_engine
 from runner.terminal import log
 
 
@@ -22,7 +23,6 @@ def run(config: DictConfig) -> None:
         raise UserError("command=export needs a trained run. Add run=FOLDER.")
     if config.output is None and name is None:
         raise UserError("Say where to write, as in output=model/, or add export.register=NAME.")
-    use_store_of(folder, config)
     values = validated(config)
     if not Placement.from_environment().is_main:
         return
@@ -40,7 +40,9 @@ def run(config: DictConfig) -> None:
         else:
             check_destination(output := safe_output(config, folder))
         trained = one_trained(folder, config.checkpoint)
-        objects = rebuilt(serving_config(values), folder, World("cpu", Placement()))
+        objects = rebuilt(
+            serving_config(values), folder, config.checkpoint, World("cpu", Placement())
+        )
         bundle = Bundle(objects, trained, config, origin_of(folder))
         write_model(output, bundle, folder)
         if config.output is not None:
@@ -48,5 +50,5 @@ def run(config: DictConfig) -> None:
         if name is not None:
             from runner.export.registry import register
 
-            version = register(output, str(name), folder, trained.step, config.tracking.uri)
+            version = register(output, str(name), folder, trained.step, store_of(config))
             log.info("Registered as models:/%s/%s", name, version)

@@ -7,7 +7,6 @@ from omegaconf import DictConfig
 
 from runner.checks.settings import ParitySettings
 from runner.config.validation import settings_from
-from runner.errors import UserError
 from runner.jobs.checking import CheckingJob
 from runner.terminal import log
 
@@ -26,6 +25,7 @@ def run(config: DictConfig) -> None:
 
 def _compare(job: CheckingJob, builder: "Builder") -> "Report":
     """Each pair is one process's work, so several processes take turns at the list."""
+    from runner.checks.comparison import require_compared
     from runner.checks.report import Report
     from runner.checks.tables import show_layers
 
@@ -38,10 +38,7 @@ def _compare(job: CheckingJob, builder: "Builder") -> "Report":
         for report in (report for reports in world.gather(mine) for report in reports):
             show_layers(report)
             whole += report
-    if all(finding.status == "skipped" for finding in whole.findings):
-        reasons = "; ".join(f"{finding.check}: {finding.note}" for finding in whole.findings)
-        raise UserError(f"Nothing was compared ({reasons}). Choose other parity.pairs.")
-    return whole
+    return require_compared(whole)
 
 
 def _comparison(job: CheckingJob, builder: "Builder") -> "Comparison":

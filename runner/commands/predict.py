@@ -46,13 +46,10 @@ def _predict(
     world: "World",
 ) -> None:
     from runner.engine.prediction import predictions
-    from runner.jobs.checkpoint_choice import one_trained, run_behind
-    from runner.jobs.rebuilding import rebuilt, start_as_configured
+    from runner.jobs.rebuilding import chosen_weights, rebuilt, start_as_configured
 
-    checkpoint, trained = config.checkpoint, None
-    if folder or checkpoint is not None:
-        trained = world.from_main(lambda: one_trained(folder, checkpoint))
-    objects = rebuilt(values, run_behind(folder, checkpoint or values["init"]), world)
+    trained = chosen_weights(folder, config.checkpoint, world)
+    objects = rebuilt(values, folder, config.checkpoint, world)
     source = _source(config, objects)
     objects.load(trained) if trained else start_as_configured(objects, source)
     layers = config.predict.features or []

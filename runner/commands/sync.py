@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from runner.config.saved import load_config
 from runner.errors import UserError
-from runner.store.folder import RunFolder
+from runner.jobs.record import store_of
 from runner.store.secrets import masked
 from runner.terminal import log
 from runner.tracking.address import OUTPUTS
@@ -27,13 +26,3 @@ def run(config: DictConfig) -> None:
         raise UserError("The sync is not complete.")
     runs = "1 run" if len(folders) == 1 else f"{len(folders)} runs"
     log.info("MLflow at %s is up to date: %s.", masked(courier.uri), runs)
-
-
-def store_of(config: DictConfig) -> str | None:
-    """A sweep's saved config is not the command's base, as a run's is, so it is read here."""
-    folder = RunFolder(str(config.run))
-    sweep = folder.is_run() and folder.description().get("kind") == "sweep"
-    if config.tracking.uri is None and sweep and folder.config_path.exists():
-        config = OmegaConf.create(load_config(folder))
-    uri = OmegaConf.select(config, "tracking.uri")
-    return None if uri is None else str(uri)

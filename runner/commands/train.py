@@ -1,6 +1,5 @@
 """Train, or continue the run that `run=` names."""
 
-import shlex
 from typing import Any
 
 from omegaconf import DictConfig
@@ -8,7 +7,7 @@ from omegaconf import DictConfig
 from runner.config.validation import validated
 from runner.engine.world import Placement
 from runner.errors import Interrupted
-from runner.jobs.folders import chosen_folder, shown
+from runner.jobs.folders import browse_command, chosen_folder, resume_command, shown
 from runner.jobs.record import delivering
 from runner.jobs.training import TrainingJob
 from runner.store.folder import RunFolder
@@ -23,10 +22,8 @@ def run(config: DictConfig) -> None:
             job.run(courier.follow) if courier else job.run()
         except Interrupted:
             if folder.is_run():
-                resume = f"python -m runner {shlex.quote(f'run={shown(folder.path)}')}"
-                log.warning(
-                    "Interrupted at step %d. To resume: %s", folder.result()["step"], resume
-                )
+                step, resume = folder.result()["step"], resume_command(folder)
+                log.warning("Interrupted at step %d. To resume: %s", step, resume)
             raise
         if Placement.from_environment().is_main:
             _show_summary(folder, job.values)
@@ -46,8 +43,5 @@ def _show_summary(folder: RunFolder, values: dict[str, Any]) -> None:
     ]
     rows.append(("folder", shown(folder.path)))
     if values["tracking"]["enabled"]:
-        own_store = (
-            f" {shlex.quote(f'run={shown(folder.path)}')}" if values["tracking"]["uri"] else ""
-        )
-        rows.append(("browse", f"python -m runner command=ui{own_store}"))
+        rows.append(("browse", browse_command(folder, values["tracking"]["uri"])))
     show_table(rows)

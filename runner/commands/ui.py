@@ -6,8 +6,8 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from runner.commands.sync import store_of
 from runner.errors import Interrupted, UserError
+from runner.jobs.record import store_of
 from runner.store.secrets import masked
 from runner.terminal import log
 from runner.tracking.address import OUTPUTS, silence_telemetry, sqlite_path
@@ -30,7 +30,9 @@ def run(config: DictConfig) -> None:
             stack.callback(lease.release)
 
         def follow_runs() -> None:
-            for root in filter(None, (config.run, OUTPUTS)):
+            # A server that one run names is not to be given all the others.
+            others = OUTPUTS if path or config.run is None else None
+            for root in filter(None, (config.run, others)):
                 for folder in runs_under(Path(str(root))):
                     courier.follow(folder, revive=False)
 

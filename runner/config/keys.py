@@ -23,6 +23,7 @@ SHIPPED = shipped("conf")
 # Choosing one of these groups replaces its node. Choosing any other adds to the config.
 REPLACED_GROUPS = ("dataset", "model", "task", "optimizer", "scheduler")
 PATH_KEY = re.compile(r"(^|[._])(paths?|dirs?|directory|root|files?|filename|folder)$|^init$")
+SPLIT_KEY = re.compile(r"dataset\.(train|val|test)")
 
 
 def unsaved_keys() -> set[str]:
@@ -72,4 +73,5 @@ def looks_like_path(key: str, value: Any) -> bool:
     """Whether a value may name a file. `split: train` does not, even if train/ exists."""
     if not isinstance(value, str) or not 0 < len(value) < 1024 or key.endswith("_target_"):
         return False
-    return "${" not in value and bool(PATH_KEY.search(key) or re.search(r"/|\w\.\w", value))
+    named = PATH_KEY.search(key) or SPLIT_KEY.fullmatch(key)
+    return "${" not in value and bool(named or re.search(r"/|\w\.\w", value))

@@ -1,5 +1,6 @@
 """A run's saved config: writing it, and reading it from any folder."""
 
+import glob
 import os
 import re
 from pathlib import Path
@@ -23,17 +24,21 @@ def save_config(folder: RunFolder, config: DictConfig) -> None:
     written = plain(config, resolve=False)
     resolved = dict(leaves(plain(config, resolve=True))) if MOMENTARY.search(str(written)) else {}
 
+    here, origin = Path.cwd(), origin_of(folder)
+    origin = origin if origin.is_dir() else here
+
     def fixed(key: str, value: Any) -> Any:
+        if origin != here and _names_file(here, key, value):  # Typed elsewhere, on a resume.
+            return str(here / value)
         return resolved.get(key, value) if MOMENTARY.search(str(value)) else value
 
     content = rewritten(written, fixed)
     with replacing(folder.config_path) as draft:
         draft.touch(0o600 if any(holds_secret(*leaf) for leaf in leaves(content)) else 0o666)
         draft.write_text(as_yaml(content), encoding="utf-8")
-    here = Path.cwd()
     # Relative while the run lies inside the project, so that the two can move together.
-    inside = folder.path.is_relative_to(here)
-    folder.describe(origin=os.path.relpath(here, folder.path) if inside else str(here))
+    inside = folder.path.is_relative_to(origin)
+    folder.describe(origin=os.path.relpath(origin, folder.path) if inside else str(origin))
 
 
 def origin_of(folder: RunFolder) -> Path:
@@ -49,7 +54,15 @@ def load_config(folder: RunFolder) -> dict[str, Any]:
         raise UserError(f"{folder.path} has no config.yaml, so its objects cannot be built again.")
 
     def relocated(key: str, value: Any) -> Any:
-        moved = origin != Path.cwd() and looks_like_path(key, value)
-        return str(origin / value) if moved and os.path.exists(origin / value) else value  # noqa: PTH110
+        moved = origin != Path.cwd() and _names_file(origin, key, value)
+        return str(origin / value) if moved else value
 
     return rewritten(OmegaConf.to_container(OmegaConf.load(folder.config_path)), relocated)
+
+
+def _names_file(home: Path, key: str, value: Any) -> bool:
+    """Also by the stem that files share, as train.de and train.en do."""
+    if not looks_like_path(key, value):
+        return False
+    path = glob.escape(str(home / value))
+    return bool(glob.glob(path) or glob.glob(f"{path}.*"))  # noqa: PTH207 - these never raise

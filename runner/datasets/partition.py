@@ -25,6 +25,7 @@ class Partition:
     seed: int
     folds: int | None = None
     fold: int = 0
+    val_offset: float = 0  # Where validation begins after the test split, in the shuffled order.
 
     def __post_init__(self) -> None:
         val = 0 if self.folds else self.val_fraction
@@ -53,6 +54,8 @@ class Partition:
             self,
             val_fraction=0 if "val" in brought else self.val_fraction,
             test_fraction=0 if "test" in brought else self.test_fraction,
+            # Scoring a run on another test file must not move its validation split.
+            val_offset=self.test_fraction if "test" in brought and not self.folds else 0,
         )
 
     def divide(
@@ -88,6 +91,7 @@ class Partition:
         if self.folds:
             width = (1 - self.test_fraction) / self.folds
         test = position < start
+        start += self.val_offset
         val = (position >= start + self.fold * width) & (position < start + (self.fold + 1) * width)
         chosen = {"train": ~(test | val), "val": val, "test": test}
         splits = {name: np.flatnonzero(chosen[name]) for name in self.names()}

@@ -14,7 +14,6 @@ from runner.metrics.mean import Mean
 from runner.metrics.tally import Metric, Tally, flattened, is_loss
 
 Values = dict[str, Metric]
-NONE, SPARSE, DENSE = range(3)  # Forms of a gradient. Over the processes, the highest holds.
 
 
 class NoGradient(UserError):
@@ -52,8 +51,7 @@ class Gradient:
         # One term's count need not be known yet: its gradient can be rescaled afterwards.
         counts = self._counts(share, values) if self._has_terms else {"loss": len(share.indices)}
         tally = Tally()
-        kind = torch.float64 if self._world.device.type == "cpu" else torch.float32
-        sums = torch.zeros(2, dtype=kind, device=self._world.device)
+        sums = torch.zeros(2, dtype=torch.float32, device=self._world.device)
         for number, part in enumerate(share.parts):
             values = self._forward(part) if number else values
             terms = _terms(values)
@@ -103,15 +101,16 @@ class Gradient:
             self.learner.sharded.drop_unused_gradients()
             self._rescale_replicated()
         replicated = [p for p in self.parameters if p.requires_grad and not is_sharded(p)]
-        forms = self._world.agree(0, *(_form(parameter.grad) for parameter in replicated))[1:]
-        used = [(p, form) for p, form in zip(replicated, forms, strict=True) if form]
-        for parameter, _ in used:
-            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = laid_out_like(gradient.to_dense(), parameter)
-        self._world.sum_([sums, *(parameter.grad for parameter, _ in used)])  # type: ignore[list-item]
-        for parameter, form in used:
-            if form == SPARSE:
-                parameter.grad = parameter.grad.to_sparse(1)  # type: ignore[union-attr]
+        # On a CPU these ride in the gradients' own exchange; beside a GPU they stay on the host.
+        forms = torch.tensor([_form(p.grad) for p in replicated], dtype=torch.float32)
+        gradients = [
+            torch.zeros_like(p) if p.grad is None else laid_out_like(p.grad.to_dense(), p)
+            for p in replicated
+        ]
+        self._world.sum_([forms, sums, *gradients])
+        summed = zip(replicated, gradients, forms.tolist(), strict=True)
+        for parameter, gradient, (dense, sparse) in summed:
+            parameter.grad = gradient if dense else gradient.to_sparse(1) if sparse else None
 
     def _rescale_replicated(self) -> None:
         for parameter in self.parameters:
@@ -119,8 +118,9 @@ class Gradient:
                 parameter.grad /= self._world.size
 
 
-def _form(gradient: Tensor | None) -> int:
-    return NONE if gradient is None else SPARSE if gradient.is_sparse else DENSE
+def _form(gradient: Tensor | None) -> tuple[bool, bool]:
+    """Whether it is there and dense, and whether it is there and sparse."""
+    return (False, False) if gradient is None else (not gradient.is_sparse, gradient.is_sparse)
 
 
 def _terms(values: Values) -> dict[str, Mean]:

@@ -66,13 +66,16 @@ class Callbacks:
 
     def __init__(self, callbacks: Mapping[str, Callback], is_main: bool) -> None:
         self._active: list[tuple[str, Any, Duration | None]] = []
+        self.shared_periods: list[Duration] = []
         self._foreign = {n for n, each in callbacks.items() if not is_from(each, "runner")}
         for name, callback in callbacks.items():
             if not callable(callback):
                 raise UserError(f"callbacks.{name} is not callable. Give it a _target_.")
             every = getattr(callback, "every", None)
             period = None if every is None else Duration.parse(f"callbacks.{name}.every", every)
-            if is_main or getattr(callback, "every_process", True):
+            shared = getattr(callback, "every_process", True)
+            self.shared_periods += [period] if shared and period else []
+            if is_main or shared:
                 self._active.append((name, callback, period))
 
     def start(self, training: "Training") -> None:

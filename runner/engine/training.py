@@ -49,6 +49,10 @@ class Training:
         self.window, self._skips_recorded = Window(self.learner.world), 0
         limit = self.settings.max_time
         self.max_seconds = None if limit is None else Duration.parse("max_time", limit).amount
+        periods = [self.record_every, *self.callbacks.shared_periods]
+        periods += [evaluator.period for evaluator in self.evaluations.evaluators.values()]
+        # Only if processes act on the clock together must they spend an exchange to agree on it.
+        self._on_clock = limit is not None or any(each.unit == "second" for each in periods)
 
     def steps(self) -> Iterator[Step]:
         """Train until a limit is reached, yielding each step."""
@@ -117,14 +121,13 @@ class Training:
         self.consistent = True
 
     def _count(self, share: Share) -> None:
-        """Move `progress` on, by the same clock on every process."""
+        """Move `progress` on."""
         progress = self.progress
         if share.last:
             self.learner.world.synchronize()
         now = perf_counter()
-        spent, progress.seconds = self.learner.world.agree(
-            now - self._resumed_at, now - self._origin
-        )
+        clock = now - self._resumed_at, now - self._origin
+        spent, progress.seconds = self.learner.world.agree(*clock) if self._on_clock else clock
         self._resumed_at = now
         progress.step_seconds = spent
         progress.train_seconds += spent
@@ -150,10 +153,11 @@ class Training:
             step.metrics["skipped_steps"] = self._skips_recorded = self.guard.skipped
         self.callbacks(step)
         self.schedule.advance(progress, step.of_scheduled())
-        stopped, signal_number = self.learner.world.agree(progress.stopped, self.stop.number)
+        decisions = progress.stopped, self.stop.number, self.keeper.due(progress)
+        stopped, signal_number, save = self.learner.world.agree(*decisions)
         progress.stopped = bool(stopped)
         self.keeper.record(progress.step, step.metrics)
-        if evaluated or self.keeper.due(progress):
+        if evaluated or save:
             self.keeper.save(self, step.metrics)
             self._resumed_at = perf_counter()
         self.consistent = True

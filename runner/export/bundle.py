@@ -6,7 +6,6 @@ code/        the runner, the user's modules, and the files that were included
 
 import dataclasses
 import os
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -31,8 +30,6 @@ from runner.terminal import log
 FOR_TRAINING = ("optimizer", "scheduler", "callbacks", "checkpoints", "tracking", "init")
 LEFT_OUT = "not-exported/"
 SHORTEST_SOUGHT_SECRET = 6
-# Such as stop_token=</s>, which only sounds like a secret, and which the model cannot do without.
-TOKEN_OF_TEXT = re.compile(r"[^=]*_token=(\d{1,6}|.{1,2}|<[^\s]*>|\[[A-Z_]+\])", re.DOTALL)
 
 
 def serving_config(values: dict[str, Any]) -> dict[str, Any]:
@@ -136,7 +133,7 @@ class Bundle:
     def _portable(self, key: str, value: Any) -> Any:
         """A setting as the exported config has it."""
         written = str(self._written.get(key))
-        if holds_secret(key, value, written) and not TOKEN_OF_TEXT.fullmatch(f"{key}={value}"):
+        if holds_secret(key, value, written):
             self._secrets[key] = str(value)
             variable = VARIABLE.search(written)
             if variable and os.environ.get(variable[1]) == value:

@@ -15,8 +15,7 @@ from runner.engine.learner import Learner
 from runner.engine.settings import TrainerSettings
 from runner.engine.world.world import World
 from runner.errors import UserError
-from runner.jobs.checkpoint_choice import one_trained, run_behind
-from runner.jobs.rebuilding import rebuilt
+from runner.jobs.rebuilding import chosen_weights, rebuilt
 from runner.jobs.starting_weights import initialise
 from runner.store.folder import RunFolder
 from runner.terminal import log
@@ -29,12 +28,10 @@ class Builder:
         self, values: dict[str, Any], run: RunFolder | None, checkpoint: Any, world: World
     ) -> None:
         self.values, self.world = values, world
-        self.trained = None
-        if run or checkpoint is not None:
-            self.trained = world.from_main(lambda: one_trained(run, checkpoint))
+        self.trained = chosen_weights(run, checkpoint, world)
+        if self.trained:
             log.info("Checking the weights of %s.", self.trained.label)
-        folder = run_behind(run, checkpoint or self.values["init"])
-        self.first = rebuilt(self.values, folder, world)
+        self.first = rebuilt(values, run, checkpoint, world)
 
     @cached_property
     def settings(self) -> TrainerSettings:

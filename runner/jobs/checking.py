@@ -1,7 +1,5 @@
 """What `check` and `parity` share: their options, their processes and their report."""
 
-import secrets
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,12 +8,13 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.config.validation import settings_from, validated
 from runner.errors import UserError
-from runner.jobs.folders import OUTPUTS, shown
-from runner.jobs.outputs import safe_output
+from runner.jobs.folders import shown, stamped_name
+from runner.jobs.outputs import file_output
 from runner.jobs.processes import on_every_process
 from runner.jobs.trained_run import named_run
 from runner.store.files import write_text
 from runner.terminal import log
+from runner.tracking.address import OUTPUTS
 
 if TYPE_CHECKING:
     from runner.checks.report import Report
@@ -54,9 +53,5 @@ class CheckingJob:
 
     def _output(self) -> Path:
         if self.config.output is None:
-            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}.json"
-            return OUTPUTS / "reports" / f"{self.config.command}-{name}"
-        path = safe_output(self.config, self.parent)
-        if path.exists() and not path.is_file():
-            raise UserError(f"output={self.config.output} is not a plain file. Give a file's name.")
-        return path
+            return OUTPUTS / "reports" / f"{self.config.command}-{stamped_name()}.json"
+        return file_output(self.config, self.parent)

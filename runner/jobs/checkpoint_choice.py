@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import UserError, listed
-from runner.store.checkpoint import MANIFEST, name_of, steps_in
-from runner.store.files import read_versioned
+from runner.store.checkpoint import Checkpoint, Damaged, name_of, steps_in
+from runner.store.files import MANIFEST, read_versioned
 from runner.store.folder import RunFolder
 from runner.store.journal import read_journal
 from runner.store.trained import Pruned, Trained, average_of, read_trained
@@ -51,13 +51,39 @@ def each_trained(folder: RunFolder | None, checkpoint: Any = None) -> Iterator[T
     raise UserError("Each checkpoint was pruned before it was read. Raise checkpoints.keep_last.")
 
 
-def run_behind(folder: RunFolder | None, checkpoint: Any) -> RunFolder | None:
-    """`folder`, or else the run that a path lies in: its weights go with what that run fitted."""
-    if folder or not isinstance(checkpoint, str | Path):
+def run_behind(
+    folder: RunFolder | None, checkpoint: Any, values: dict[str, Any]
+) -> RunFolder | None:
+    """The run whose vocabulary and the like go with the weights that are chosen.
+
+    That is the run which a path lies in, or else `folder`, or else that of `init=`.
+    """
+    if folder is None and checkpoint is None:
+        inherits = values["init"] is not None and values["init_fitted"]
+        return _run_holding(Path(str(values["init"]))) if inherits else None
+    if folder and (checkpoint is None or KEPT.fullmatch(str(checkpoint))):
         return folder
-    path = Path(checkpoint).expanduser().resolve()
+    paths = [path for group, _ in _groups(folder, checkpoint) for path in group]
+    runs = {run.path.resolve(): run for path in paths if (run := _run_holding(path) or folder)}
+    if len(runs) > 1:
+        raise UserError(
+            f"checkpoint={checkpoint} spans several runs, each with its own vocabulary or scaling. "
+            "Give one run at a time, or -m run=A,B."
+        )
+    return next(iter(runs.values()), None)
+
+
+def _run_holding(path: Path) -> RunFolder | None:
+    path = path.expanduser().resolve()
     inside = [each.parent for each in path.parents[:2] if each.name == "checkpoints"]
     return next((run for run in map(RunFolder, [path, *inside]) if run.is_run()), None)
+
+
+def has_whole_checkpoint(folder: RunFolder) -> bool:
+    for step in steps_in(folder):
+        with suppress(Damaged):
+            return bool(Checkpoint.at(folder, step))
+    return False
 
 
 def kept_steps(folder: RunFolder) -> list[int]:

@@ -2,9 +2,7 @@
 
 import itertools
 import os
-import secrets
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -13,15 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
-from runner.config.saved import save_config
+from runner.config.keys import plain
+from runner.config.saved import load_config, save_config
 from runner.engine.world import Placement
 from runner.errors import UserError, listed
-from runner.jobs.folders import OUTPUTS, shown
+from runner.jobs.folders import shown, stamped_name
 from runner.jobs.processes import on_every_process
 from runner.jobs.record import description_of, recorded
 from runner.store.folder import RunFolder
 from runner.store.rows import write_rows
 from runner.terminal import log, number, show_table
+from runner.tracking.address import OUTPUTS
 
 if TYPE_CHECKING:
     from runner.engine.world import World
@@ -69,25 +69,23 @@ class EvaluationJob:
                     yield
                     folder.end("finished")
         finally:
-            if not folder.journal.path.exists():  # A mistake in the command leaves nothing behind.
-                folder.clear()
-                folder.lock_path.unlink(missing_ok=True)
+            if not folder.journal.path.exists():
+                folder.discard()
                 with suppress(OSError):
-                    folder.path.rmdir()
                     folder.path.parent.rmdir()
 
     def _evaluate(self, world: "World") -> None:
-        from runner.jobs.checkpoint_choice import run_behind
         from runner.jobs.rebuilding import rebuilt, start_as_configured
 
         checkpoint = self.config.checkpoint
         chosen = self._on_all(world) if self.parent or checkpoint is not None else iter([None])
         first = next(chosen)  # A choice that names nothing is refused before any data is read.
-        weights_of = run_behind(self.parent, checkpoint or self.values["init"])
-        objects = rebuilt(self.values, weights_of, world)
+        objects = rebuilt(self.values, self.parent, checkpoint, world)
         splits = self._splits(objects.sources)
         evaluators = {split: objects.evaluator(split) for split in splits}
         sources = {split: objects.sources[split] for split in splits}
+        if self.parent and self.config.evaluate.same_data:
+            _check_same_data(self.parent, self.config, sources, world)
         for trained in itertools.chain([first], chosen):
             if trained:
                 objects.load(trained)
@@ -160,9 +158,26 @@ class EvaluationJob:
         log.info("Recorded in %s", shown(self.folder.path))
 
 
+def _check_same_data(
+    run: RunFolder, config: DictConfig, sources: dict[str, Any], world: "World"
+) -> None:
+    """A file that has grown, or another seed, moves training rows into the held-out splits."""
+    from runner.batching.fingerprint import matches
+
+    saved, settings = world.from_main(lambda: (run.description().get("data", {}), load_config(run)))
+    moved = [n for n, source in sources.items() if n in saved and not matches(source, saved[n])]
+    if moved and settings.get("dataset") == plain(config, resolve=False).get("dataset"):
+        raise UserError(
+            f"The {moved[0]} split no longer holds the examples that it had in training, so some "
+            "may have been trained on. To score it all the same, add evaluate.same_data=false."
+        )
+    if moved:
+        log.info("Scoring other examples than the run had in: %s.", listed(moved))
+
+
 def _new_folder(parent: RunFolder | None) -> RunFolder:
     """Inside the run that is scored, unless that cannot be written to."""
-    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    name = stamped_name()
     for home in [parent.path, OUTPUTS] if parent else [OUTPUTS]:
         with suppress(OSError):
             (home / EVALUATIONS / name).mkdir(parents=True)

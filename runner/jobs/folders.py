@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import shlex
 import sys
 import time
 import zlib
@@ -12,8 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from runner.store.folder import RunFolder
-
-OUTPUTS = Path("outputs")
+from runner.tracking.address import OUTPUTS
 
 
 def experiment_name(config: DictConfig) -> str:
@@ -29,14 +29,18 @@ def chosen_folder(config: DictConfig) -> RunFolder:
     home = OUTPUTS / re.sub(r"[^\w-]+", "_", experiment_name(config))[:100]
     if config.run is not None:
         return RunFolder(str(config.run))
-    mark = secrets.token_hex(2)
+    mark = None
     if job := os.environ.get("SLURM_JOB_ID"):
         # One job may run several commands, and each is to find its own folder.
         mark = f"slurm{job}-{zlib.crc32(repr(sys.argv[1:]).encode()):08x}"
         for path in sorted(home.glob(f"*-{mark}"))[-1:]:
             if _is_to_continue(RunFolder(path)):
                 return RunFolder(path)
-    return RunFolder(home / f"{time.strftime('%Y%m%d-%H%M%S')}-{mark}")
+    return RunFolder(home / stamped_name(mark))
+
+
+def stamped_name(mark: str | None = None) -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{mark or secrets.token_hex(3)}"
 
 
 def _is_to_continue(folder: RunFolder) -> bool:
@@ -48,3 +52,12 @@ def _is_to_continue(folder: RunFolder) -> bool:
 def shown(path: Path) -> str:
     """The path as it can be typed here."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def resume_command(folder: RunFolder) -> str:
+    return shlex.join(["python", "-m", "runner", f"run={shown(folder.path)}"])
+
+
+def browse_command(folder: RunFolder, uri: str | None) -> str:
+    """The run is named only where its config names the store."""
+    return f"{resume_command(folder) if uri else 'python -m runner'} command=ui"

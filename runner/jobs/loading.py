@@ -27,7 +27,7 @@ def load(run: str | Path, checkpoint: Any = "best", device: str = "cpu") -> nn.M
         sys.path.append(origin)  # For good: the model's methods may import more of its modules.
     saved = OmegaConf.create(load_config(folder) | {"tracking": {}, "callbacks": {}})
     values = validated(saved) | {"trainer": {}, "task": {"_target_": f"{__name__}.no_task"}}
-    objects = rebuilt(values, folder, World(device, Placement()))
+    objects = rebuilt(values, folder, checkpoint, World(device, Placement()))
     defer_dataset(objects)
     objects.load(trained)
     return objects.learner.model.eval()

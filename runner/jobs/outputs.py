@@ -17,6 +17,10 @@ from runner.store.rows import writer_for
 def rows_output(config: DictConfig, run: RunFolder | None) -> Path:
     """The file that `output=` names, for JSON Lines, CSV or Parquet."""
     writer_for(Path(str(config.output)))
+    return file_output(config, run)
+
+
+def file_output(config: DictConfig, run: RunFolder | None) -> Path:
     path = safe_output(config, run)
     if path.exists() and not path.is_file():
         raise UserError(f"output={config.output} is not a plain file. Give a file's name.")

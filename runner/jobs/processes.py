@@ -1,37 +1,13 @@
 """Starting the processes of a command that runs a model."""
 
-import ctypes
-import gc
-import importlib
-import os
-import platform
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from runner.engine.world import Placement, launch
+from runner.jobs.tuning import import_engine
 
 if TYPE_CHECKING:
     from runner.engine.world import World
-
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-
-
-def import_engine() -> None:
-    """Load torch and the engine, and keep the collector from ever looking through them again."""
-    gc.disable()
-    importlib.import_module("runner.config.objects")
-    importlib.import_module("runner.engine.trainer")
-    gc.freeze()
-    gc.enable()
-    _keep_freed_memory()
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel after each step, only to fault them in again."""
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc takes.
-        mallopt(M_TRIM_THRESHOLD, 1 << 30)
 
 
 def on_every_process(values: dict[str, Any], work: Callable[["World"], None]) -> None:

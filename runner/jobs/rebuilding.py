@@ -9,20 +9,28 @@ from runner.config.keys import leaves
 from runner.config.rebuilt import Rebuilt
 from runner.config.saved import load_config
 from runner.engine.world.world import World
+from runner.jobs.checkpoint_choice import one_trained, run_behind
 from runner.jobs.starting_weights import initialise
 from runner.store.folder import RunFolder
+from runner.store.trained import Trained
 from runner.terminal import log
 
 
-def rebuilt(values: dict[str, Any], folder: RunFolder | None, world: World) -> Rebuilt:
-    """`values` is the checked config. With no run, nothing is fitted yet. All processes call it.
+def rebuilt(
+    values: dict[str, Any], run: RunFolder | None, checkpoint: Any, world: World
+) -> Rebuilt:
+    """The objects for the weights that are chosen, not yet loaded. All processes call it.
 
-    objects = rebuilt(values, folder, world)
-    objects.load(world.from_main(lambda: one_trained(folder, checkpoint)))
-    objects.evaluator("val")(objects.learner, objects.sources["val"])
+    `values` is the checked config. With no run behind the weights, nothing is fitted yet.
     """
-    fitted, replaced = world.from_main(lambda: _saved(values, folder))
+    fitted, replaced = world.from_main(lambda: _saved(values, run_behind(run, checkpoint, values)))
     return Rebuilt(values, fitted, world, replaced)
+
+
+def chosen_weights(run: RunFolder | None, checkpoint: Any, world: World) -> Trained | None:
+    if run is None and checkpoint is None:
+        return None
+    return world.from_main(lambda: one_trained(run, checkpoint))
 
 
 def start_as_configured(objects: Rebuilt, source: Source) -> None:

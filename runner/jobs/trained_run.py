@@ -1,15 +1,12 @@
 """The trained run that a command is to use."""
 
-import os
 from pathlib import Path
-from urllib.parse import quote
 
 from omegaconf import DictConfig
 
-from runner.config.saved import load_config, origin_of
+from runner.config.saved import load_config
 from runner.errors import UserError
 from runner.store.folder import RunFolder
-from runner.tracking.address import DEFAULT_URI, SQLITE
 
 
 def trained_run(path: str | Path) -> RunFolder:
@@ -28,11 +25,3 @@ def named_run(config: DictConfig, unused: tuple[str, ...]) -> RunFolder | None:
             hint = " To use other data, override the dataset's paths." if key == "input" else ""
             raise UserError(f"command={config.command} takes no {key}=.{hint}")
     return None if config.run is None else trained_run(str(config.run))
-
-
-def use_store_of(run: RunFolder | None, config: DictConfig) -> None:
-    """A run that used its project's default store is found there, from whichever folder."""
-    if run and config.tracking.uri is None and not os.environ.get("MLFLOW_TRACKING_URI"):
-        database = origin_of(run) / DEFAULT_URI.removeprefix(SQLITE)
-        if origin_of(run) != Path.cwd() and os.access(database, os.W_OK):
-            config.tracking.uri = SQLITE + quote(str(database))

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,10 +14,12 @@ from runner.config.changes import changes, data_files, environment_digests
 from runner.config.saved import save_config
 from runner.engine.world import Placement
 from runner.errors import ExperimentChanged, UserError
-from runner.jobs.folders import OUTPUTS, shown
+from runner.jobs.folders import shown
 from runner.jobs.processes import on_every_process
 from runner.jobs.record import description_of, recorded
 from runner.store.folder import RunFolder
+from runner.terminal import log
+from runner.tracking.address import OUTPUTS
 
 if TYPE_CHECKING:
     from runner.engine.world import World
@@ -61,16 +63,8 @@ class TrainingJob:
                     yield
             except UserError:
                 if is_new and not folder.journal.path.exists():
-                    self._discard(had_folder)
+                    folder.discard(keep_folder=had_folder)
                 raise
-
-    def _discard(self, had_folder: bool) -> None:
-        """A mistake in the config leaves nothing behind."""
-        self.folder.clear()
-        self.folder.lock_path.unlink(missing_ok=True)
-        with suppress(OSError):
-            if not had_folder:
-                self.folder.path.rmdir()
 
     def _describe(self) -> None:
         known = self.folder.description() if self.folder.is_run() else {}
@@ -84,14 +78,19 @@ class TrainingJob:
     def _starting_point(self) -> tuple[Path, bool, Path | None, Any]:
         """The folder, whether it is blank, `init` unless it resumes, and the fitted states."""
         from runner.config.fitted import Fitted
-        from runner.jobs.starting_weights import has_whole_checkpoint, run_of
+        from runner.jobs.checkpoint_choice import has_whole_checkpoint, run_behind
 
         folder, init, blank = self.folder, self.values["init"], self.folder.is_blank()
         start = None if init is None or has_whole_checkpoint(folder) else Path(str(init))
-        # The weights of another run go with its vocabulary and label names.
-        inherited = run_of(start) if start and self.values["init_fitted"] else None
-        source = inherited if blank else folder
-        return folder.path, blank, start, Fitted.of(source).states if source else {}
+        source = run_behind(None, None, self.values) if blank else folder
+        states = Fitted.of(source).states if source else {}
+        if states and blank:
+            log.info(
+                "What was fitted on the data comes from %s, whatever the dataset's settings. "
+                "init_fitted=false fits it anew.",
+                init,
+            )
+        return folder.path, blank, start, states
 
     def _train(self, world: "World") -> None:
         from runner.config.fitted import Fitted

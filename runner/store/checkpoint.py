@@ -21,6 +21,7 @@ from torch import Tensor
 from runner.errors import UserError
 from runner.store.files import (
     FORMAT,
+    MANIFEST,
     checksum,
     flush_to_disk,
     read_versioned,
@@ -33,7 +34,6 @@ from runner.store.state import load_state, save_state
 
 Weights = dict[str, dict[str, Any]]  # The state dicts of "model" and, if it has one, "task".
 
-MANIFEST = "checkpoint.json"
 FILES = (MANIFEST, "model.safetensors", "task.safetensors", "extra.pt", "state.pt")
 NAME = re.compile(r"step-(\d{8,})")
 SHARE_FROZEN_FROM_BYTES = 1 << 16  # Below this, a self-contained file is worth more than the space.

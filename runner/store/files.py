@@ -12,6 +12,7 @@ import xxhash
 from runner.errors import UserError
 
 FORMAT = 1
+MANIFEST = "checkpoint.json"
 
 
 @contextmanager

@@ -73,6 +73,14 @@ class RunFolder:
         with suppress(OSError):
             self.checkpoints_path.rmdir()
 
+    def discard(self, keep_folder: bool = False) -> None:
+        """A mistake in the command leaves nothing behind."""
+        self.clear()
+        self.lock_path.unlink(missing_ok=True)
+        with suppress(OSError):
+            if not keep_folder:
+                self.path.rmdir()
+
     def own_paths(self) -> list[Path]:
         """Where a run writes, its description and lock aside."""
         return [
@@ -121,11 +129,11 @@ class RunFolder:
 
     def end(self, status: str, step: int | None = None, error: str | None = None) -> None:
         """Record how the work ended: `finished`, `interrupted` or `failed`."""
+        self.result_path.unlink(missing_ok=True)  # A machine that saw no lock may have written one.
         result = self.result()
         result |= {"status": status, "step": result["step"] if step is None else step}
         cause = {"error": error} if error else {}
         self.journal.append(result["step"], status=status, **cause)
-        result.pop("error", None)
         write_json(self.result_path, result | cause)
 
     def end_with(self, error: BaseException, step: int | None = None) -> None:

@@ -16,7 +16,7 @@ SECRET_NAME = re.compile(
     r")$",
     re.IGNORECASE,
 )
-ORDINARY_TOKEN = re.compile(r"-?\d{1,9}|<[^>]*>|\[[A-Z]+\]|.")  # As in experts_per_token=2.
+ORDINARY_TOKEN = re.compile(r"-?\d{1,9}|<\S*>|\[[A-Z_]+\]|(?s:..?)")  # As in experts_per_token=2.
 CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 IN_HEADER_OR_QUERY = re.compile(r"(\bBearer |Authorization: \w+ |[?&]key=)[^\s&'\"]+")
 URI_USER = re.compile(r"(?<=://)(?:([^/\s:@]*):)?(\S+)(?=@[^@\s]*(?:\s|$))")

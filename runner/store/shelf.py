@@ -11,7 +11,6 @@ from typing import Any
 from runner.errors import UserError
 from runner.store.checkpoint import (
     FILES,
-    MANIFEST,
     Checkpoint,
     Content,
     Damaged,
@@ -19,7 +18,7 @@ from runner.store.checkpoint import (
     steps_in,
     write_checkpoint,
 )
-from runner.store.files import flush_to_disk, read_versioned
+from runner.store.files import MANIFEST, flush_to_disk, read_versioned
 from runner.store.folder import RunFolder
 
 log = logging.getLogger("runner")

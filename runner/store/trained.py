@@ -12,13 +12,13 @@ from torch import Tensor
 
 from runner.errors import UserError, listed
 from runner.store.checkpoint import (
-    MANIFEST,
     Checkpoint,
     Content,
     Damaged,
     Weights,
     write_checkpoint,
 )
+from runner.store.files import MANIFEST
 from runner.store.folder import RunFolder
 from runner.store.state import load_state
 

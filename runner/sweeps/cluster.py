@@ -15,7 +15,7 @@ from runner.config.defaults import register_resolvers
 from runner.engine.world import Placement
 from runner.errors import Failure, Interrupted, UserError, import_extra
 from runner.forking import wait_for
-from runner.jobs.processes import import_engine
+from runner.jobs.tuning import import_engine
 from runner.signals import handling
 from runner.sweeps.outcome import history
 from runner.sweeps.pool import Ended, Judge
@@ -87,6 +87,8 @@ class ClusterPool:
         common = BaseQueueConf.__dataclass_fields__
         named = {k if k in common else f"{kind}_{k}": value for k, value in settings.items()}
         first = {k: named.pop(k) for k in ["slurm_max_num_timeout"] if k in named}
+        home = Path(named["submitit_folder"].partition("%")[0])
+        home.mkdir(0o700, parents=True, exist_ok=True)  # Its pickles hold secrets as typed.
         try:
             self._executor = import_extra("submitit", "slurm").AutoExecutor(
                 named.pop("submitit_folder"), cluster=kind, **first

@@ -9,7 +9,7 @@ from runner.config.changes import changes
 from runner.config.validation import UnknownKey, validated
 from runner.errors import UserError, headline
 from runner.jobs.folders import experiment_name, shown
-from runner.jobs.processes import import_engine
+from runner.jobs.tuning import import_engine
 from runner.sweeps.composer import Composed, Composer
 from runner.sweeps.ledger import Ledger
 from runner.sweeps.space import OPTIONS, Choice, Space, is_under

@@ -1,9 +1,8 @@
 """One sweep, from its overrides to its summary."""
 
-import shlex
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -12,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config.saved import save_config
 from runner.config.validation import settings_from
 from runner.errors import Interrupted, UserError
-from runner.jobs.folders import experiment_name, shown
+from runner.jobs.folders import browse_command, experiment_name, resume_command, shown
 from runner.jobs.record import delivering, description_of, recorded
 from runner.store.folder import RunFolder
 from runner.sweeps.composer import Composed, Composer
@@ -77,9 +76,7 @@ class Sweep:
                 yield
             finally:
                 if not (existed or folder.is_run()):
-                    with suppress(OSError):
-                        folder.lock_path.unlink()
-                        folder.path.rmdir()
+                    folder.discard()
 
     def _plan_for(self, choices: list[Choice] | None) -> Plan:
         if choices is not None:
@@ -163,11 +160,9 @@ class Sweep:
         summary.save(step)
         error = stop or shortfall(own)
         folder.end_with(error, step) if error else folder.end("finished", step)
-        run = shlex.quote(f"run={shown(folder.path)}")
-        closing = [("resume", f"python -m runner {run}")] if error else []
+        closing = [("resume", resume_command(folder))] if error else []
         if self._courier:
-            own_store = f" {run}" if self._typical.config.tracking.uri else ""
-            closing.append(("browse", f"python -m runner command=ui{own_store}"))
+            closing.append(("browse", browse_command(folder, self._typical.config.tracking.uri)))
         summary.show(closing)
         return own
 

@@ -1,10 +1,10 @@
 """Cross-entropy that counts real tokens."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from runner.metrics.mean import Mean
+from runner.tasks.supervised import at_least_float32
 
 IGNORED = -100
 
@@ -16,7 +16,7 @@ def token_loss(
     if real is not None:
         targets = targets.masked_fill(~real, IGNORED)
     total = F.cross_entropy(
-        logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32)),
+        at_least_float32(logits.flatten(0, -2)),
         targets.flatten(),
         ignore_index=IGNORED,
         reduction="sum",

@@ -17,6 +17,7 @@ from runner.store.state import map_tensors
 
 T = TypeVar("T")
 BUCKET_BYTES = 1 << 25
+GATHER_UP_TO_BYTES = 1 << 20
 
 
 class World:
@@ -76,9 +77,12 @@ class World:
         """The largest of each number over all processes."""
         if self.size == 1:
             return numbers
-        tensor = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return tensor.tolist()
+        return self._stacked(torch.tensor(numbers, dtype=torch.float64)).amax(0).tolist()
+
+    def _stacked(self, mine: Tensor) -> Tensor:
+        everyone = mine.new_empty((self.size, *mine.shape))
+        dist.all_gather(list(everyone), mine)
+        return everyone
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, in rank order. Tensors arrive on the host."""
@@ -88,8 +92,7 @@ class World:
         longest = int(self.agree(len(packed))[0])
         mine = torch.cat([torch.tensor([len(packed)]).view(torch.uint8), packed])
         mine = torch.nn.functional.pad(mine, (0, longest - len(packed)))
-        everyone = [torch.empty_like(mine) for _ in range(self.size)]
-        dist.all_gather(everyone, mine)
+        everyone = map(Tensor.clone, self._stacked(mine))  # Each must be aligned for its length.
         return [_unpacked(row[8 : 8 + int(row[:8].view(torch.int64))]) for row in everyone]
 
     def from_main(self, produce: Callable[[], T]) -> T:
@@ -105,7 +108,14 @@ class World:
 
     def sum_(self, tensors: Iterable[Tensor]) -> None:
         """Replace each tensor by its sum over the processes."""
-        self._in_buckets(dist.all_reduce, tensors)
+        self._in_buckets(self._sum_flat_, tensors)
+
+    def _sum_flat_(self, flat: Tensor) -> None:
+        # gloo's all-reduce takes twice the round trips, which for small tensors is all of its time.
+        if flat.is_cpu and flat.nbytes * self.size <= GATHER_UP_TO_BYTES:
+            torch.sum(self._stacked(flat), 0, out=flat)
+        else:
+            dist.all_reduce(flat)
 
     def copy_from_main_(self, tensors: Iterable[Tensor]) -> None:
         self._in_buckets(lambda flat: dist.broadcast(flat.view(torch.uint8), 0), tensors)

@@ -1,0 +1,27 @@
+"""Making this process start and allocate faster."""
+
+import ctypes
+import gc
+import importlib
+import os
+import platform
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def import_engine() -> None:
+    """Load torch and the engine, and keep the collector from ever looking through them again."""
+    gc.disable()
+    importlib.import_module("runner.config.objects")
+    importlib.import_module("runner.engine.trainer")
+    gc.freeze()
+    gc.enable()
+    _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel after each step, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc takes.
+        mallopt(M_TRIM_THRESHOLD, 1 << 30)
