@@ -21,7 +21,7 @@ def load_into(
         for prefix, holder in module.named_modules()
         for name, buffer in holder._buffers.items()
         if (key := f"{prefix}.{name}".lstrip(".")) in given
-        and not nn.parameter.is_lazy(buffer)  # type: ignore[arg-type]
+        and not nn.parameter.is_lazy(buffer)
         and getattr(buffer, "shape", None) != given[key].shape
     }
     _check_fit(owner, current | {key: given[key] for key in grown}, given)
