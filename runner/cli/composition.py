@@ -21,6 +21,7 @@ from runner.config.defaults import config_folders, register
 from runner.errors import UserError
 from runner.store.folder import RunFolder
 from runner.sweeps.invocation import Invocation
+from runner.terminal import log
 
 HYDRA_FLAGS = (
     "multirun",
@@ -38,7 +39,7 @@ def run_composed(task: Callable[[Any], None]) -> None:
     parser = get_args_parser()
     args = parser.parse_intermixed_args()
     if args.help:
-        print(help_text(config_folders(args.config_dir, args.overrides)))
+        log.info("%s", help_text(config_folders(args.config_dir, args.overrides)))
         return
     if args.shell_completion and args.overrides == ["install=bash"]:
         print(completion.SCRIPT)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.datasets.corpus import Examples, RecordCorpus, texts_of
-from runner.datasets.labels import Label, LabelIds, label_names
+from runner.datasets.labels import label_names
 from runner.datasets.lines import Lines, Spooled
+from runner.datasets.splits import LabelledSplits
 from runner.datasets.vocabulary import PADDING, UNKNOWN, Vocabulary
 from runner.errors import UserError, suggest
 
@@ -53,7 +54,7 @@ def sentences_in(path: str | Path, column: str | None) -> Iterator[Sentence]:
 
 
 @dataclass(eq=False, kw_only=True)
-class Conllu(RecordCorpus):
+class Conllu(RecordCorpus, LabelledSplits):
     """Lower-cased `words`, their `chars` as written, and `tags` from the column `target`.
 
     Words rarer than `min_count` are unknown, so that training meets unknown words too. Of a
@@ -72,14 +73,6 @@ class Conllu(RecordCorpus):
     def alphabet(self) -> Vocabulary:
         return Vocabulary(**self.fitted["alphabet"])
 
-    @cached_property
-    def label_ids(self) -> LabelIds:
-        return LabelIds(self.label_names)
-
-    @property
-    def label_names(self) -> list[Label]:
-        return self.fitted["label_names"]
-
     @property
     def vocabulary_size(self) -> int:
         return len(self.vocabulary)
@@ -87,10 +80,6 @@ class Conllu(RecordCorpus):
     @property
     def alphabet_size(self) -> int:
         return len(self.alphabet)
-
-    @property
-    def num_classes(self) -> int:
-        return len(self.label_names)
 
     def is_data(self, name: str) -> bool:
         return name.endswith(".conllu")

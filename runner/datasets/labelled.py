@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from runner.datasets.corpus import Examples, RecordCorpus, texts_of
-from runner.datasets.labels import Label, LabelIds, label_names
+from runner.datasets.labels import label_names
 from runner.datasets.lines import Lines, Spooled
 from runner.datasets.records import JSON_LINES, PARQUET, Record, read_records, records_of
+from runner.datasets.splits import LabelledSplits
 from runner.datasets.tokenizing import Tokenizing
 from runner.datasets.vocabulary import UNKNOWN
 from runner.errors import UserError, listed
@@ -35,7 +36,7 @@ class LabelledExamples(Examples):
 
 
 @dataclass(eq=False, kw_only=True)
-class LabelledText(Tokenizing, RecordCorpus):
+class LabelledText(Tokenizing, RecordCorpus, LabelledSplits):
     """The columns `text` and `target` of CSV, TSV, JSON Lines or Parquet files.
 
     `train`, `val` and `test` may also be rows as dicts, such as a Hugging Face dataset. A text
@@ -48,18 +49,6 @@ class LabelledText(Tokenizing, RecordCorpus):
     group: str | None = None
     max_length: int | None = None
     truncate: bool = False
-
-    @property
-    def label_names(self) -> list[Label]:
-        return self.fitted["label_names"]
-
-    @property
-    def num_classes(self) -> int:
-        return len(self.label_names)
-
-    @cached_property
-    def label_ids(self) -> LabelIds:
-        return LabelIds(self.label_names)
 
     def is_data(self, name: str) -> bool:
         return name.endswith(ENDINGS)

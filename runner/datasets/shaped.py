@@ -1,23 +1,14 @@
 """The base of datasets whose inputs all have one shape."""
 
-from runner.datasets.labels import Label
-from runner.datasets.splits import Splits
+from runner.datasets.splits import LabelledSplits
 
 
-class ShapedSplits(Splits):
+class ShapedSplits(LabelledSplits):
     """Gives the sizes that a model takes from the data, as `fit` found them."""
 
     @property
     def input_shape(self) -> list[int]:
         return self.fitted["input_shape"]
-
-    @property
-    def label_names(self) -> list[Label]:
-        return self.fitted["label_names"]
-
-    @property
-    def num_classes(self) -> int:
-        return len(self.label_names)
 
     @property
     def num_outputs(self) -> int:

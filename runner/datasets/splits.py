@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from runner.datasets.labels import Label, LabelIds
+
 
 class Splits(Mapping[str, Any]):
     """A mapping of splits whose constructor touches no file.
@@ -68,3 +70,19 @@ class Splits(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.names())
+
+
+class LabelledSplits(Splits):
+    """Its `fit` gives `label_names`."""
+
+    @property
+    def label_names(self) -> list[Label]:
+        return self.fitted["label_names"]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.label_names)
+
+    @cached_property
+    def label_ids(self) -> LabelIds:
+        return LabelIds(self.label_names)
