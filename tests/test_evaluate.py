@@ -14,6 +14,7 @@ import runner
 from runner.errors import UserError
 from runner.jobs import checkpoint_choice
 from runner.jobs.checkpoint_choice import each_trained, one_trained
+from runner.store import trained
 from runner.store.folder import RunFolder
 
 
@@ -266,3 +267,15 @@ def test_weights_bring_what_their_own_run_fitted(run, tmp_path):
     assert behind(None, None, {"init": str(run), "init_fitted": False}) is None
     with pytest.raises(UserError, match="spans several runs"):
         behind(None, [str(run), str(copy.path)], no_init)
+
+
+def test_a_checkpoint_pruned_between_its_files_counts_as_pruned(run, tmp_path, monkeypatch):
+    path = shutil.copytree(run / "checkpoints/step-00000035", tmp_path / "step-00000035")
+
+    def vanishing(file, mmap):
+        shutil.rmtree(path)
+        raise RuntimeError(f"unable to open file <{file}>")
+
+    monkeypatch.setattr(trained, "load_state", vanishing)
+    with pytest.raises(trained.Pruned):
+        trained.read_trained(path)

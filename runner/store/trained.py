@@ -55,7 +55,7 @@ def read_trained(path: Path) -> Trained:
     before = _identity(path)
     try:
         trained = _from_checkpoint(path)
-    except (Damaged, OSError):
+    except Exception:  # Each library has an error of its own for a file that is gone.
         if before and before == _identity(path):
             raise
     else:
