@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 import weakref
+from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -54,7 +55,7 @@ class Storage:
         weakref.finalize(self, os.close, descriptor)
 
 
-class _Indexed:
+class _Indexed(ABC):
     """Lines on disk. The index holds only the offset and first line of each block of them."""
 
     def __init__(self, storage: Storage, name: object) -> None:
@@ -85,8 +86,8 @@ class _Indexed:
             raise UserError(f"{self.name} changed while it was in use. Run the command again.")
         return lines
 
-    def _parse(self, line: bytes) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def _parse(self, line: bytes) -> Any: ...
 
 
 class Lines(_Indexed):
