@@ -266,10 +266,11 @@ def free_port():
 
 def assert_one_run(project, processes):
     outputs = [finish(process) for process in processes]
-    assert [status for status, _ in outputs] == [0, 0], outputs
+    assert [status for status, _ in outputs] == [0] * len(outputs), outputs
     (run,) = (project / "outputs/tags").iterdir()
     assert_same_weights(weights(run), reference().state_dict(), 1e-6)
     assert sum(output.count("best step") for _, output in outputs) == 1
+    return run
 
 
 def test_two_torchrun_agents_finish_one_run(project):
@@ -290,15 +291,35 @@ def test_two_torchrun_agents_finish_one_run(project):
     assert run.info.status == "FINISHED"
 
 
-def test_tasks_with_sruns_environment_finish_one_run(project):
+def test_tasks_with_sruns_environment_give_the_weights_of_forked_processes(project):
     step = {
         "SLURM_JOB_ID": "5",
         "SLURM_STEP_ID": "0",
-        "SLURM_NTASKS": "2",
+        "SLURM_NTASKS": "3",
         "MASTER_PORT": str(free_port()),
     }
-    ranks = [{"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
-    assert_one_run(project, [project.start(*TEN_STEPS, env=step | rank) for rank in ranks])
+    ranks = [{"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "012"]
+    run = assert_one_run(project, [project.start(*TEN_STEPS, env=step | rank) for rank in ranks])
+    project.run(*TEN_STEPS, "trainer.processes=3", "run=forked")
+    assert_same_weights(weights(run), weights(project / "forked"))
+
+
+def test_exchanges_of_any_size_give_the_sum_and_one_out_of_step_is_refused(project):
+    project.write(
+        "exchanges.py",
+        "import torch\n"
+        "from runner.engine.world import World, launch\n"
+        "def work(placement):\n"
+        "    world = World('cpu', placement)\n"
+        "    for turn, size in enumerate([0, 1, 699_050, 699_051, 1_000_000] + 500 * [3, 70]):\n"
+        "        base = torch.arange(size) % 1000.0 + turn\n"
+        "        world.sum_([mine := base * (world.rank + 1)])\n"
+        "        assert torch.equal(mine, 6 * base)\n"
+        "    assert world.gather('x' * 3_000_000 * world.rank)[2] == 'x' * 6_000_000\n"
+        "    world.agree(*range(1 + world.is_main))\n"
+        "launch(work, 3)\n",
+    )
+    assert "out of step" in project.fail(command=(sys.executable, "exchanges.py"))
 
 
 UNRULY = """

@@ -16,7 +16,7 @@ from runner.engine.carried import Carried
 from runner.engine.layout import ChannelsLast, has_convolutions
 from runner.engine.loading import load_into
 from runner.engine.settings import Compute
-from runner.engine.world.collectives import batch_is_shared, synchronise_batch_norm, task_is_whole
+from runner.engine.world.collectives import sharing_the_batch, synchronise_batch_norm, task_is_whole
 from runner.engine.world.shards import is_sharded, local, whole
 from runner.engine.world.world import World
 from runner.errors import UserError
@@ -74,7 +74,8 @@ class Learner:
     def call(self, function: Task, part: Part) -> Any:
         """Run a task's function on the model and one batch."""
         batch = self.world.to_device(part.batch)
-        shared, declared = batch_is_shared.set(not part.alone), task_is_whole.set(self.whole_batch)
+        shared = sharing_the_batch.set(None if part.alone else self.world)
+        declared = task_is_whole.set(self.whole_batch)
         try:
             if self.sharded:
                 return self.sharded(lambda: self._in_precision(function, batch))[0]
@@ -82,7 +83,7 @@ class Learner:
                 return self.layout(function, partial(self._in_precision, function), batch)
             return self._in_precision(function, batch)
         finally:
-            batch_is_shared.reset(shared)
+            sharing_the_batch.reset(shared)
             task_is_whole.reset(declared)
 
     def _in_precision(self, function: Task, batch: Any) -> Any:

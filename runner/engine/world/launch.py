@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from runner.engine.world.board import Board
 from runner.engine.world.placement import Placement
 from runner.errors import Interrupted, UserError
 from runner.forking import Child, wait_for
@@ -32,8 +33,9 @@ def launch(work: Callable[[Placement], None], processes: int) -> None:
         return
     with tempfile.TemporaryDirectory(prefix="runner-") as meeting:
         # Meeting through a file needs no port, so jobs that start at once cannot collide.
-        address = f"file://{meeting}/rendezvous"
-        _supervise(work, [Placement(n, processes, n, processes, address) for n in range(processes)])
+        address, board = f"file://{meeting}/rendezvous", Board(processes)
+        places = [Placement(n, processes, n, processes, address, board) for n in range(processes)]
+        _supervise(work, places, board)
 
 
 def _work_as(placement: Placement, work: Callable[[Placement], None]) -> None:
@@ -41,7 +43,7 @@ def _work_as(placement: Placement, work: Callable[[Placement], None]) -> None:
 
     if not placement.is_main:
         logging.disable(logging.WARNING)
-    forked = placement.rendezvous.startswith("file")
+    forked = placement.board is not None
     if placement.local_size > 1 and (forked or "OMP_NUM_THREADS" not in os.environ):
         # srun may already have bound this task to its own cores.
         bound = not forked and len(psutil.Process().cpu_affinity() or ()) < (os.cpu_count() or 1)
@@ -51,7 +53,9 @@ def _work_as(placement: Placement, work: Callable[[Placement], None]) -> None:
     work(placement)
 
 
-def _supervise(work: Callable[[Placement], None], placements: list[Placement]) -> None:
+def _supervise(
+    work: Callable[[Placement], None], placements: list[Placement], board: Board
+) -> None:
     ranks: list[Child] = []
     request = StopRequest()
 
@@ -66,7 +70,7 @@ def _supervise(work: Callable[[Placement], None], placements: list[Placement]) -
     try:
         ranks.extend(map(start, placements))
         with handling(forward):
-            _watch(ranks)
+            _watch(ranks, board)
     finally:
         for rank in ranks:
             rank.close()
@@ -74,12 +78,14 @@ def _supervise(work: Callable[[Placement], None], placements: list[Placement]) -
         raise min(faults, key=lambda fault: fault.time).error from None
 
 
-def _watch(ranks: list[Child]) -> None:
+def _watch(ranks: list[Child], board: Board) -> None:
     """Wait for the ranks to end, but not for long once one has failed."""
     deadline = float("inf")
     while (running := [rank for rank in ranks if not rank.ended]) and time.monotonic() < deadline:
         wait_for(running)
         for rank in running:
             rank.poll()
+            if rank.ended or rank.fault:
+                board.close()
             if rank.fault and not isinstance(rank.fault.error, Interrupted):
                 deadline = min(deadline, time.monotonic() + GRACE_SECONDS)

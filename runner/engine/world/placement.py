@@ -5,6 +5,8 @@ import subprocess
 import zlib
 from dataclasses import dataclass
 
+from runner.engine.world.board import Board
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -13,6 +15,7 @@ class Placement:
     local_rank: int = 0
     local_size: int = 1
     rendezvous: str = "env://"
+    board: Board | None = None  # Only processes that were forked together have one.
 
     @classmethod
     def from_environment(cls) -> "Placement":

@@ -11,13 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from runner.engine.world.board import BOARD_BYTES
 from runner.engine.world.placement import Placement
 from runner.errors import UserError
 from runner.store.state import map_tensors
 
 T = TypeVar("T")
 BUCKET_BYTES = 1 << 25
-GATHER_UP_TO_BYTES = 1 << 20
+GATHER_BETWEEN_MACHINES_BYTES = 1 << 20
+RESIDENT_SHARE = 0.05  # Of the device's free memory, for data that is kept there.
 
 
 class World:
@@ -28,10 +30,18 @@ class World:
         self.device = _device(device, placement)
         self._on_host = self.device.type == "cpu"
         self._backend = torch.get_device_module(self.device)
+        self._board = board = placement.board
+        self._halves = [
+            torch.frombuffer(half, dtype=torch.uint8).view(self.size, -1)
+            for half in (board.halves if board else ())
+        ]
+        # The same with and without a board, so that sums do not depend on the launcher.
+        one_machine = placement.local_size == placement.size
+        self._gather_up_to = BOARD_BYTES if one_machine else GATHER_BETWEEN_MACHINES_BYTES
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         if self.size > 1 and not dist.is_initialized():
-            if placement.local_size == placement.size:
+            if one_machine:
                 loopback = "lo0" if sys.platform == "darwin" else "lo"
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
@@ -71,7 +81,20 @@ class World:
         def moved(value: Any) -> Any:
             return value.to(self.device) if hasattr(value, "to") else value
 
-        return map_tensors(lambda t: t.to(self.device, non_blocking=True), batch, moved)
+        return map_tensors(self._sent, batch, moved)
+
+    def _sent(self, tensor: Tensor) -> Tensor:
+        """From pinned memory the copy is only queued, and the host goes on to the next batch."""
+        dense = tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()
+        if dense and self.device.type == "cuda" and not tensor.requires_grad:
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)
+
+    def room_for_data(self) -> int:
+        """The bytes of the device's memory that whole splits may take."""
+        if self.device.type != "cuda":
+            return 0
+        return int(torch.cuda.mem_get_info(self.device)[0] * RESIDENT_SHARE)
 
     def agree(self, *numbers: float) -> Sequence[float]:
         """The largest of each number over all processes."""
@@ -80,8 +103,14 @@ class World:
         return self._stacked(torch.tensor(numbers, dtype=torch.float64)).amax(0).tolist()
 
     def _stacked(self, mine: Tensor) -> Tensor:
-        everyone = mine.new_empty((self.size, *mine.shape))
-        dist.all_gather(list(everyone), mine)
+        """Every process's host vector, as rows. They hold only until the next exchange."""
+        if self._board and mine.nbytes <= self._board.part_bytes:
+            everyone = self._halves[self._board.turn()][:, : mine.nbytes].view(mine.dtype)
+            everyone[self.rank] = mine
+            self._board.meet(self.rank, mine.nbytes)
+        else:
+            everyone = mine.new_empty((self.size, len(mine)))
+            dist.all_gather(list(everyone), mine)
         return everyone
 
     def gather(self, value: T) -> list[T]:
@@ -112,7 +141,7 @@ class World:
 
     def _sum_flat_(self, flat: Tensor) -> None:
         # gloo's all-reduce takes twice the round trips, which for small tensors is all of its time.
-        if flat.is_cpu and flat.nbytes * self.size <= GATHER_UP_TO_BYTES:
+        if flat.is_cpu and flat.nbytes * self.size <= self._gather_up_to:
             torch.sum(self._stacked(flat), 0, out=flat)
         else:
             dist.all_reduce(flat)

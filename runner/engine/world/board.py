@@ -1,0 +1,61 @@
+"""Memory that a job's forked processes share. An exchange through gloo takes a millisecond."""
+
+import mmap
+import multiprocessing
+import os
+import time
+
+BOARD_BYTES = 1 << 23  # For all processes' parts of one exchange.
+ALIGNMENT = 64
+SPIN_SECONDS = 0.002  # Waking a process that sleeps takes longer than most waits do.
+GLANCE_SECONDS = 0.1
+
+
+class Board:
+    """Each process writes its part, all meet, and then each reads every part. Made before the fork.
+
+    Exchanges take turns on two halves. A process comes back to a half only after the next meeting,
+    and by then all the others have read it.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size, self._half = size, 0
+        self.part_bytes = -(-BOARD_BYTES // (size * ALIGNMENT)) * ALIGNMENT
+        self.halves = [mmap.mmap(-1, size * self.part_bytes) for _ in range(2)]
+        self._lengths = [memoryview(mmap.mmap(-1, 8 * size)).cast("q") for _ in range(2)]
+        self._closed = mmap.mmap(-1, 1)
+        semaphore = multiprocessing.get_context("fork").Semaphore
+        self._arrivals = [[semaphore(0) for _ in range(size)] for _ in range(2)]
+
+    def turn(self) -> int:
+        """The half for the next exchange."""
+        self._half ^= 1
+        return self._half
+
+    def meet(self, rank: int, length: int) -> None:
+        """Return once every process has written its `length` bytes."""
+        lengths, arrivals = self._lengths[self._half], self._arrivals[self._half]
+        lengths[rank] = length
+        for other, arrival in enumerate(arrivals):
+            if other != rank:
+                arrival.release()
+        sleep_from = time.monotonic() + SPIN_SECONDS
+        for _ in range(self._size - 1):
+            while not arrivals[rank].acquire(False):
+                if time.monotonic() < sleep_from:
+                    os.sched_yield()
+                    continue
+                closed = self._closed[0]  # Read first: a process may arrive, and then end.
+                if arrivals[rank].acquire(timeout=GLANCE_SECONDS):
+                    break
+                if closed:
+                    raise ConnectionError("Another process of the job has ended.")
+        if min(lengths) != max(lengths):
+            raise RuntimeError(
+                f"The processes are out of step: they exchanged {lengths.tolist()} bytes. What "
+                "communicates must be called on every process, in the same order."
+            )
+
+    def close(self) -> None:
+        """Tell those that wait that a process will not come."""
+        self._closed[0] = 1
