@@ -102,7 +102,8 @@ class Dealer:
 
         source.collator  # noqa: B018 - built before any fork, and by all processes together
         # A stream's examples are already read, and sending them to a worker would only cost time.
-        count = source.batching.workers if workers and source.size is not None else 0
+        worthwhile = workers and source.size is not None and not source.resident
+        count = source.batching.workers if worthwhile else 0
         loaded = mapped(load, shares, count, self.pin)
         return _in_bursts(loaded) if source.pure_lookup and not count else loaded
 

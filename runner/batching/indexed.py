@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from runner.batching.lengths import measured_lengths
+from runner.batching.resident import Resident
 from runner.batching.samplers import Weighted, permutation
 from runner.batching.seeding import derive, seed_all, watching
 from runner.batching.settings import Batching
@@ -83,6 +84,25 @@ class Indexed(Source):
         ):
             raise UserError(f"batching.sampler must give indices from 0 to {self.size - 1}.")
         return order
+
+    def keep_on(self, device: Any, room: int) -> int:
+        if not (room and self.pure_lookup) or self.ragged or self.own_collate:
+            return 0
+        self.resident = Resident.of(lambda at: self.batch(Picks(at), 0), self.size, device, room)
+        self._kept_edits = self._edits()
+        return self.resident.nbytes if self.resident else 0
+
+    def batch(self, picks: Picks, epoch: int, position: int = 0) -> Any:
+        if self.resident and self._edits() != self._kept_edits:
+            self.resident = None  # A callback has rewritten the data, as to relabel it.
+        if self.resident:
+            return self.resident.batch(picks.indices)
+        return super().batch(picks, epoch, position)
+
+    def _edits(self) -> list[int]:
+        """torch counts the writes to each of a `TensorDataset`'s tensors."""
+        tensors = self._tensors[0] if self._tensors else ()
+        return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
     def examples(self, picks: Picks, epoch: int) -> Any:
         if self._tensors:

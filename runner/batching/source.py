@@ -39,6 +39,7 @@ class Source(ABC):
 
     size: int | None = None
     pure_lookup = False  # Whether fetching is known to be a lookup of rows, and nothing else.
+    resident: Any = None  # The whole split on a device, if it is kept there.
     lockstep = False  # Whether reading takes all processes at once.
 
     def __init__(self, name: str, dataset: Any, batching: Batching, seed: int) -> None:
@@ -90,6 +91,10 @@ class Source(ABC):
             seed_all(derive(self.seed, "collate", epoch, position, int(picks.indices[0])))
             return self.own_collate(examples)
         return self.collator(examples) if isinstance(examples, list) else examples
+
+    def keep_on(self, device: Any, room: int) -> int:
+        """Hold the whole split on a device if it can be in `room` bytes. Gives the bytes taken."""
+        return 0
 
     def require_lengths(self) -> None:
         if not self.ragged:

@@ -63,6 +63,9 @@ def assemble(
     learner = ready_to_train(settings, experiment, sources, world)
     evaluations = Evaluations(experiment.evaluator, settings.test_split, learner, sources, stop)
     evaluations.try_each()
+    room = world.room_for_data()
+    for split in dict.fromkeys(["train", *(each.split for each in experiment.evaluator.values())]):
+        room -= sources[split].keep_on(world.device, room)
     monitor = None
     if policy.monitor is not None:
         monitor = evaluations.monitor("checkpoints", policy.monitor, policy.mode)
