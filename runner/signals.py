@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from runner.errors import Interrupted
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+NOTICE = b"Stopping at the next safe point. Press Ctrl-C again to exit at once.\n"
 
 
 @contextmanager
@@ -41,5 +42,7 @@ class StopRequest:
             os._exit(128 + number)
         if number == signal.SIGINT:
             self._pressed = True
-            os.write(2, b"\nStopping at the next safe point. Press Ctrl-C again to exit at once.\n")
+            # On a terminal it takes the place of the live bar, which is then drawn below it.
+            start = b"\r\x1b[2K" if os.isatty(2) else b"\n"
+            os.write(2, start + NOTICE)
         self.number = self.number or number

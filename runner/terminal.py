@@ -94,6 +94,9 @@ class Bar:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self._task is not None:
             Bar._display.remove_task(self._task)
             self._task = None

@@ -235,7 +235,7 @@ def test_epoch_time_leaves_evaluation_out(tmp_path, monkeypatch):
     from runner.callbacks import epoch_time
 
     clock = [0.0]
-    monkeypatch.setattr("runner.engine.training.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("runner.engine.clock.perf_counter", lambda: clock[0])
 
     def task(model, batch):
         clock[0] += 1 if model.training else 100

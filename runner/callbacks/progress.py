@@ -18,7 +18,7 @@ class ProgressBar:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._bar.__exit__()
+        self._bar.close()
 
     def __call__(self, step: Step) -> None:
         progress = step.progress

@@ -17,7 +17,8 @@ from runner.cli.base import based_on_run
 from runner.cli.explanations import explained
 from runner.cli.help import help_text
 from runner.cli.overrides import Typed
-from runner.config.defaults import config_folders, register
+from runner.config.defaults import register
+from runner.config.places import config_folders
 from runner.errors import UserError
 from runner.store.folder import RunFolder
 from runner.sweeps.invocation import Invocation
@@ -45,7 +46,7 @@ def run_composed(task: Callable[[Any], None]) -> None:
         print(completion.SCRIPT)
         return
     if not args.shell_completion and _prepare_multirun(args):
-        from runner.cli.multirun import repeat
+        from runner.cli.repetition import repeat
 
         repeat(args, config_folders(args.config_dir, args.overrides), lambda: run_composed(task))
         return
@@ -56,7 +57,7 @@ def run_composed(task: Callable[[Any], None]) -> None:
         typed = [Typed.parse(text).quoted(args.multirun) for text in overrides]
         asked = [str(each) for each in typed]
         if args.multirun:
-            from runner.cli.multirun import first_options
+            from runner.cli.axes import first_options
 
             typed = first_options(typed, folders) + typed
         primary, typed = based_on_run(primary, typed, folders, args.multirun)
@@ -105,11 +106,11 @@ def _prepare_multirun(args: argparse.Namespace) -> bool:
     folder = (
         RunFolder(run) if (run := "run" in typed and typed["run"].quoted(False).text()) else None
     )
-    is_sweep = folder and folder.is_run() and folder.description().get("kind") == "sweep"
+    is_sweep = folder and folder.kind() == "sweep"
     if command == "train":
         args.multirun |= "search" in typed and typed["search"].value not in (None, "null")
         if folder and is_sweep:
-            from runner.cli.multirun import continue_sweep
+            from runner.cli.continuation import continue_sweep
 
             continue_sweep(args, folder)
         return False

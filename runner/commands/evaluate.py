@@ -10,9 +10,9 @@ from omegaconf import DictConfig
 from runner.config.validation import validated
 from runner.engine.duration import Duration
 from runner.errors import UserError
+from runner.jobs.delivery import delivering
 from runner.jobs.evaluation import EvaluationJob
 from runner.jobs.outputs import rows_output
-from runner.jobs.record import delivering
 from runner.jobs.trained_run import named_run
 from runner.settings import check_type
 from runner.store.folder import RunFolder

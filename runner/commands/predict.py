@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
+from runner.config.keys import as_list
 from runner.config.validation import validated
 from runner.errors import UserError, listed
-from runner.jobs.folders import shown
+from runner.jobs.hints import shown
 from runner.jobs.outputs import rows_output
 from runner.jobs.processes import on_every_process
 from runner.jobs.trained_run import named_run
@@ -52,8 +53,7 @@ def _predict(
     objects = rebuilt(values, folder, config.checkpoint, world)
     source = _source(config, objects)
     objects.load(trained) if trained else start_as_configured(objects, source)
-    layers = config.predict.features or []
-    layers = [str(layers)] if isinstance(layers, str | int | float) else list(map(str, layers))
+    layers = list(map(str, as_list(config.predict.features or [])))
     chunks = predictions(objects.learner, source, objects.evaluator(source.name), layers)
     if not world.is_main:
         deque(chunks, maxlen=0)
@@ -65,7 +65,6 @@ def _predict(
             sizes.append(len(rows))
             yield rows
 
-    output.parent.mkdir(parents=True, exist_ok=True)
     write_rows(output, counted())
     weights = f" by {trained.label}" if trained else ""
     log.info("Wrote %d predictions%s to %s", sum(sizes), weights, shown(output))

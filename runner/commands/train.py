@@ -7,8 +7,9 @@ from omegaconf import DictConfig
 from runner.config.validation import validated
 from runner.engine.world import Placement
 from runner.errors import Interrupted
-from runner.jobs.folders import browse_command, chosen_folder, resume_command, shown
-from runner.jobs.record import delivering
+from runner.jobs.delivery import delivering
+from runner.jobs.folders import chosen_folder
+from runner.jobs.hints import browse_command, resume_command, shown
 from runner.jobs.training import TrainingJob
 from runner.store.folder import RunFolder
 from runner.terminal import log, show_table

@@ -7,11 +7,12 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from runner.errors import Interrupted, UserError
-from runner.jobs.record import store_of
+from runner.jobs.delivery import store_of
 from runner.store.secrets import masked
 from runner.terminal import log
-from runner.tracking.address import OUTPUTS, silence_telemetry, sqlite_path
+from runner.tracking.address import OUTPUTS, sqlite_path
 from runner.tracking.courier import Courier
+from runner.tracking.environment import silence_telemetry
 from runner.tracking.lease import Lease
 from runner.tracking.pending import runs_under
 from runner.tracking.viewer import free_port, serving

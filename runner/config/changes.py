@@ -7,19 +7,20 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from omegaconf import DictConfig, OmegaConf
 
-from runner.config.keys import leaves, looks_like_path, plain
-from runner.config.public import holds_secret, public_config
+from runner.config.digests import data_files, environment_digests
+from runner.config.keys import as_list, leaves, looks_like_path, plain
+from runner.config.public import public_config
 from runner.config.saved import MOMENTARY, load_config
+from runner.engine.settings import LIMITS
 from runner.store.folder import RunFolder
 
 # What a resume may change, as it leaves the experiment what it is.
 FREE_KEYS = (
     *("tracking.*", "batching.workers", "evaluator.*.sort", "scheduler.length"),
     *(f"checkpoints.{name}" for name in ("every", "keep_last", "keep_best")),
-    *(f"trainer.max_{limit}" for limit in ("epochs", "steps", "time")),
+    *(f"trainer.{name}" for name in LIMITS),
     *(f"trainer.{name}" for name in ("device", "processes", "strategy", "micro_batches")),
     *(
         f"trainer.{name}"
@@ -27,7 +28,6 @@ FREE_KEYS = (
     ),
 )
 OBSERVER = re.compile(r"runner\.callbacks\.(?!EarlyStopping)\w+")
-SAMPLED_BLOCKS, BLOCK_BYTES = 64, 1 << 20
 
 
 def changes(folder: RunFolder, config: DictConfig, values: dict[str, Any]) -> Iterator[str]:
@@ -65,8 +65,7 @@ def _is_free(key: str, old: Any, new: Any, targets: dict[str, Any], values: dict
     if top == "evaluator" and key.endswith(".batch_size") and name in values["evaluator"]:
         return values["evaluator"][name]["batches"] is None  # Else it sets the window's size.
     # A new place for the data; whether the data is the same is seen from its content.
-    resolved = dict(leaves(values)).get(key)
-    places: list[Any] = resolved if isinstance(resolved, list) else [resolved]
+    places = as_list(dict(leaves(values)).get(key))
     is_place = places and all(looks_like_path(key, p) and os.path.exists(p) for p in places)  # noqa: PTH110
     return bool(is_place) and (old is None) == (new is None) and not _is_weights(key, old, new)
 
@@ -76,35 +75,3 @@ def _is_weights(key: str, old: Any, new: Any) -> bool:
     if key.partition(".")[0] not in ("model", "task", "init", "batching") or old is None:
         return False
     return Path(str(old)).exists() and Path(str(old)).resolve() != Path(str(new)).resolve()
-
-
-def environment_digests(config: DictConfig) -> dict[str, str]:
-    """Digests of the settings that come from the environment, secrets aside."""
-    if "${oc.env:" not in str(config):
-        return {}
-    shown, resolved = dict(leaves(public_config(config))), dict(leaves(plain(config, resolve=True)))
-    return {
-        key: xxhash.xxh3_64_hexdigest(repr(resolved[key]).encode())
-        for key, value in shown.items()
-        if "${oc.env:" in str(value)
-        and key in resolved
-        and not holds_secret(key, resolved[key], value)
-    }
-
-
-def data_files(values: dict[str, Any]) -> dict[str, str]:
-    """Digests of the files that the dataset's settings name. Large ones are sampled."""
-    return {
-        key: _digest(Path(value))
-        for key, value in leaves(values.get("dataset"), "dataset")
-        if looks_like_path(key, value) and os.path.isfile(value)  # noqa: PTH113
-    }
-
-
-def _digest(path: Path) -> str:
-    size = path.stat().st_size
-    digest = xxhash.xxh3_64(str(size).encode())
-    with path.open("rb") as file:
-        for start in range(0, size, max(BLOCK_BYTES, size // SAMPLED_BLOCKS)):
-            digest.update(os.pread(file.fileno(), BLOCK_BYTES, start))
-    return digest.hexdigest()

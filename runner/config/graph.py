@@ -31,6 +31,10 @@ class Graph:
         self._built: dict[str, Any] = {}
         self._building: list[str] = []
 
+    def require(self, key: str) -> None:
+        if not self.config.get(key):
+            raise UserError(f"The config has no {key}. Choose one with {key}=NAME.")
+
     def check(self, key: str, node: Any = None, ignore: tuple[str, ...] = ()) -> None:
         """Import each target under a key and check its arguments, before anything is built."""
         node = self.config.get(key) if node is None else node

@@ -2,23 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf._utils import get_omega_conf_dumper
 
-PACKAGE = Path(__file__).parents[1]
-
-
-def shipped(folder: str) -> Path:
-    """A folder that a wheel has inside the package, and a checkout has beside it."""
-    inside = PACKAGE / Path(folder).name
-    return inside if inside.is_dir() else PACKAGE.parent / folder
-
-
-SHIPPED = shipped("conf")
+from runner.config.places import SHIPPED
 
 # Choosing one of these groups replaces its node. Choosing any other adds to the config.
 REPLACED_GROUPS = ("dataset", "model", "task", "optimizer", "scheduler")
@@ -75,3 +65,8 @@ def looks_like_path(key: str, value: Any) -> bool:
         return False
     named = PATH_KEY.search(key) or SPLIT_KEY.fullmatch(key)
     return "${" not in value and bool(named or re.search(r"/|\w\.\w", value))
+
+
+def as_list(value: Any) -> list[Any]:
+    """A setting that takes one value or a list of them."""
+    return list(value) if isinstance(value, list | ListConfig) else [value]

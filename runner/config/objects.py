@@ -20,8 +20,7 @@ TORCH_SCHEDULE_KEYS = ("every", "monitor")
 
 def check_targets(graph: Graph) -> None:
     for key in ("dataset", "model", "task", "optimizer"):
-        if not graph.config.get(key):
-            raise UserError(f"The config has no {key}. Choose one with {key}=NAME.")
+        graph.require(key)
     for key in graph.config:
         graph.check(key, ignore=_schedule_keys(graph) if key == "scheduler" else ())
 

@@ -17,7 +17,6 @@ from runner.engine.evaluator import Evaluator
 from runner.engine.learner import Learner
 from runner.engine.settings import Compute
 from runner.engine.world.world import World
-from runner.errors import UserError
 from runner.store.trained import Trained
 
 
@@ -36,8 +35,7 @@ class Rebuilt:
         self._as_built: Carried | None = None
 
     def built(self, key: str) -> Any:
-        if not self.values.get(key):
-            raise UserError(f"The config has no {key}. Choose one with {key}=NAME.")
+        self.graph.require(key)
         self.graph.check(key)
         return self.graph[key]
 

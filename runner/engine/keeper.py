@@ -3,24 +3,23 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from runner.engine.duration import Progress
 from runner.engine.learner import Learner, keeping
 from runner.engine.nonfinite import NonFinite, total_norm
+from runner.engine.parts import Parts
 from runner.engine.settings import Checkpoints
 from runner.engine.world.shards import local
 from runner.errors import UserError
 from runner.metrics.direction import Monitor
 from runner.metrics.tally import Score
-from runner.store.checkpoint import Content, Weights, name_of
+from runner.store.checkpoint import Content, Weights
 from runner.store.folder import RunFolder
+from runner.store.listing import path_of
 from runner.store.shelf import Ranking, Shelf
 from runner.store.state import check_saveable, snapshot
 from runner.store.trained import read_trained
-
-if TYPE_CHECKING:
-    from runner.engine.training import Training
 
 
 class Keeper:
@@ -37,7 +36,7 @@ class Keeper:
         self._shelf = Shelf(folder, policy.keep_last) if self._world.is_main else None
         self._as_built = learner.carried()
 
-    def open(self, training: "Training") -> None:
+    def open(self, training: Parts) -> None:
         """Continue from the latest whole checkpoint, if there is one."""
         saved = self._world.from_main(self._latest)
         if saved:
@@ -78,7 +77,7 @@ class Keeper:
             return period is not None and period.due(progress)
         return progress.seconds - self._saved_seconds >= period.amount
 
-    def save(self, training: "Training", scores: Mapping[str, Score]) -> None:
+    def save(self, training: Parts, scores: Mapping[str, Score]) -> None:
         """Rank the step by its scores, copy the state, and leave the writing to the shelf."""
         step, learner = training.progress.step, self._learner
         training.guard.settle()
@@ -125,7 +124,7 @@ class Keeper:
     def as_at(self, step: int) -> Iterator[None]:
         """Within the block, the model and the task are as a kept checkpoint has them."""
         self.wait()
-        learner, path = self._learner, self.folder.checkpoints_path / name_of(step)
+        learner, path = self._learner, path_of(self.folder, step)
         trained = self._world.from_main(lambda: read_trained(path))
         with learner.undisturbed(), keeping(list(map(local, learner.modules.parameters())), "cpu"):
             learner.become(trained, self._as_built)

@@ -27,6 +27,7 @@ class Guard:
 
     def __init__(self, learner: Learner, skip: bool) -> None:
         self.skip, self.skipped, self.step = skip, 0, 0
+        self.recorded = 0  # Of the skipped steps, how many the journal knows.
         self.defers = learner.world.device.type == "cuda"
         # A bad forward pass has already reached statistics such as batch norm's.
         self._slots = [

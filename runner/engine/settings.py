@@ -1,10 +1,13 @@
 """The engine's settings and their defaults. docs/config.md explains each."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from runner.engine.duration import Duration
 from runner.settings import BadValue, Settings
+
+LIMITS = ("max_epochs", "max_steps", "max_time")
 
 
 @dataclass(kw_only=True)
@@ -45,6 +48,11 @@ class TrainerSettings(Compute):
         is_decay = isinstance(self.average, float) and 0 < self.average < 1
         if not (is_decay or self.average in (None, "uniform")):
             raise BadValue("average", self.average, "must be a decay between 0 and 1, or uniform.")
+
+
+def limits_of(trainer: Mapping[str, Any]) -> list[Any]:
+    """Those of a trainer's settings that end training, as a run's description holds them."""
+    return [trainer.get(name) for name in LIMITS]
 
 
 @dataclass(kw_only=True)

@@ -12,7 +12,7 @@ from runner.batching.sources import Sources
 from runner.engine.assembly import Experiment, assemble
 from runner.engine.learner import Learner
 from runner.engine.nonfinite import NonFinite
-from runner.engine.settings import TrainerSettings
+from runner.engine.settings import TrainerSettings, limits_of
 from runner.engine.training import Training
 from runner.engine.world.world import World
 from runner.errors import ExperimentChanged, Interrupted, UserError
@@ -40,7 +40,7 @@ class Trainer(TrainerSettings):
         show_messages()
         experiment, world = Experiment(**objects), world or World(self.device)
         folder = run if isinstance(run, RunFolder) else RunFolder(run)
-        limits = [self.max_epochs, self.max_steps, self.max_time]
+        limits = limits_of(vars(self))
         with ExitStack() as stack:
             stack.enter_context(preserved())
             if world.is_main:
@@ -57,7 +57,7 @@ class Trainer(TrainerSettings):
             data = _same_data(
                 folder, sources, sorted(s for s in splits if s and s in sources), world
             )
-            if world.from_main(lambda: _finished_at(folder, limits)):
+            if world.from_main(lambda: folder.finished_at(limits)):
                 log.info("This run has already finished. Raise a limit to extend it.")
                 last = world.from_main(lambda: _last_weights(folder))
                 Learner(experiment.model, experiment.task, world, self, 0).load_weights(last)
@@ -70,10 +70,6 @@ class Trainer(TrainerSettings):
                     folder.describe(data=data, limits=limits, **ranked)
                 _see_through(training)
             return world.from_main(folder.result)
-
-
-def _finished_at(folder: RunFolder, limits: list[Any]) -> bool:
-    return folder.description().get("limits") == limits and folder.result()["status"] == "finished"
 
 
 def _last_weights(folder: RunFolder) -> Weights:

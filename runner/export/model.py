@@ -12,7 +12,7 @@ from runner.export import serving
 from runner.export.bundle import Bundle
 from runner.store.folder import RunFolder
 from runner.store.secrets import masked
-from runner.tracking.address import silence_telemetry
+from runner.tracking.environment import silence_telemetry
 
 DESCRIPTION = "MLmodel"
 OWN_NAMES = {DESCRIPTION, "code", "data", "conda.yaml", "python_env.yaml", "requirements.txt"}

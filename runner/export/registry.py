@@ -8,7 +8,7 @@ from runner.store.folder import RunFolder
 from runner.store.secrets import masked
 from runner.terminal import log
 from runner.tracking.address import resolve_uri
-from runner.tracking.companion import SETTINGS
+from runner.tracking.environment import prepare_for_delivery
 from runner.tracking.progress import Progress
 from runner.tracking.rounds import cause_of
 
@@ -20,8 +20,7 @@ def register(model: Path, name: str, folder: RunFolder, step: int, uri: str | No
     from runner.tracking.delivery import Delivery
     from runner.tracking.store import Store
 
-    for variable, value in SETTINGS.items():  # MLflow's own would retry a dead server for minutes.
-        os.environ.setdefault(variable, value)
+    prepare_for_delivery()
     store = Store(resolve_uri(uri), Progress(), log.warning)
     os.environ["MLFLOW_TRACKING_URI"] = store.uri  # Where the registry looks up a logged model.
     try:

@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from runner.config.fitted import Fitted
@@ -49,7 +48,7 @@ class Builder:
 
     def build(self, objects: Rebuilt | None = None) -> Experiment:
         objects = objects or self.objects()
-        return Experiment(**experiment_objects(objects.graph), initialise=self.loader(objects))
+        return Experiment(**experiment_objects(objects.graph), initialise=self._loader(objects))
 
     def untrained(self) -> Experiment:
         return replace(self.build(), initialise=None)
@@ -66,14 +65,14 @@ class Builder:
         objects.values["seed"] -= 1
         return self.build(objects)
 
-    def loader(self, objects: Rebuilt) -> Callable[[Learner], None]:
+    def _loader(self, objects: Rebuilt) -> Callable[[Learner], None]:
         """Gives a learner the checkpoint's weights, or else those of `init=`, if any."""
 
         def load(learner: Learner) -> None:
             if self.trained:
                 objects.learner = learner
                 objects.load(self.trained)
-            elif self.values["init"] is not None:
-                initialise(learner, Path(str(self.values["init"])), self.values["init_ignore"])
+            else:
+                initialise(learner, self.values)
 
         return load

@@ -8,7 +8,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.config.validation import settings_from, validated
 from runner.errors import UserError
-from runner.jobs.folders import shown, stamped_name
+from runner.jobs.folders import stamped_name
+from runner.jobs.hints import shown
 from runner.jobs.outputs import file_output
 from runner.jobs.processes import on_every_process
 from runner.jobs.trained_run import named_run

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import UserError, listed
-from runner.store.checkpoint import Checkpoint, Damaged, name_of, steps_in
-from runner.store.files import MANIFEST, read_versioned
+from runner.store.checkpoint import Checkpoint, Damaged
+from runner.store.files import MANIFEST
 from runner.store.folder import RunFolder
-from runner.store.journal import read_journal
+from runner.store.listing import best_steps, kept_steps, path_of, steps_in
 from runner.store.trained import Pruned, Trained, average_of, read_trained
 from runner.terminal import log
 
-KEPT = re.compile(r"all|ranked|(?P<end>best|last)(:(?P<count>[1-9]\d*))?|\d+|(?P<range>\d*\.\.\d*)")
+KEPT = re.compile(r"all|(?P<end>best|last)(:(?P<count>[1-9]\d*))?|\d+|(?P<range>\d*\.\.\d*)")
 ATTEMPTS = 20  # A live run may prune its last checkpoint between the choice and the reading.
 
 
@@ -86,20 +86,6 @@ def has_whole_checkpoint(folder: RunFolder) -> bool:
     return False
 
 
-def kept_steps(folder: RunFolder) -> list[int]:
-    """The steps of the run's own checkpoints, less any that were copied in from another run."""
-    steps, own = steps_in(folder), folder.description()["id"]
-    for step in list(steps):
-        with suppress(OSError, ValueError, KeyError):  # Reading it will name the damage.
-            if read_versioned(path_of(folder, step) / MANIFEST)["run"] != own:
-                steps.remove(step)
-    return steps
-
-
-def path_of(folder: RunFolder, step: int) -> Path:
-    return folder.checkpoints_path / name_of(step)
-
-
 def _groups(folder: RunFolder | None, checkpoint: Any) -> list[tuple[tuple[Path, ...], bool]]:
     """The paths behind each set of weights, and whether they are to be averaged."""
     is_list = isinstance(checkpoint, Iterable) and not isinstance(checkpoint, str)
@@ -107,12 +93,19 @@ def _groups(folder: RunFolder | None, checkpoint: Any) -> list[tuple[tuple[Path,
     for choice in checkpoint if is_list else ["best" if checkpoint is None else checkpoint]:
         word, _, rest = str(choice).partition(":")
         if word == "average":
-            groups.append((tuple(_paths(folder, rest or "ranked")), True))
+            groups.append((tuple(_paths(folder, rest or _averaged_by_default(folder))), True))
         else:
             groups += [((path,), False) for path in _paths(folder, choice)]
     if not groups:
         raise UserError("checkpoint=[] names no checkpoint. List some steps.")
     return list(dict.fromkeys(groups))
+
+
+def _averaged_by_default(folder: RunFolder | None) -> str:
+    """The k best, or all that are kept if the run ranked none."""
+    if folder is None:
+        raise UserError("checkpoint=average needs a run to choose from. Add run=FOLDER.")
+    return f"best:{count}" if (count := len(best_steps(folder))) else "all"
 
 
 def _paths(folder: RunFolder | None, choice: Any) -> list[Path]:
@@ -124,14 +117,12 @@ def _paths(folder: RunFolder | None, choice: Any) -> list[Path]:
 
 
 def _steps(folder: RunFolder, choice: re.Match[str]) -> list[int]:
-    ranking, kept = _ranking(folder), kept_steps(folder)
+    ranking, kept = best_steps(folder), kept_steps(folder)
     if not kept:
         raise UserError(f"The run in {folder.path} has no checkpoint yet.")
     word, count = choice[0], int(choice["count"] or 1)
-    if word == "all" or (word == "ranked" and not ranking):
+    if word == "all":
         return kept
-    if word == "ranked":
-        return sorted(ranking)
     if choice["end"]:
         # A run that monitors nothing has no ranking, and its test score is that of its last step.
         by_score = choice["end"] == "best" and bool(ranking or choice["count"])
@@ -146,14 +137,6 @@ def _steps(folder: RunFolder, choice: re.Match[str]) -> list[int]:
     if steps := [step for step in kept if int(first or 0) <= step <= int(last or step)]:
         return steps
     raise UserError(f"The run kept no checkpoint at step {word}. It has: {listed(kept, 30)}.")
-
-
-def _ranking(folder: RunFolder) -> list[int]:
-    """The steps of the k best, best first."""
-    best: list[dict[str, Any]] = []
-    for entry, _ in read_journal(folder.journal.path):
-        best = entry["checkpoints"]["best"] if "checkpoints" in entry else best
-    return [entry["step"] for entry in best]
 
 
 def _located(folder: RunFolder | None, text: str) -> Path:

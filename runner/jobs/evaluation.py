@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
-from runner.config.keys import plain
-from runner.config.saved import load_config, save_config
+from runner.config.keys import as_list
+from runner.config.saved import save_config
 from runner.engine.world import Placement
 from runner.errors import UserError, listed
-from runner.jobs.folders import shown, stamped_name
+from runner.jobs.folders import stamped_name
+from runner.jobs.hints import shown
 from runner.jobs.processes import on_every_process
 from runner.jobs.record import description_of, recorded
 from runner.store.folder import RunFolder
@@ -76,6 +77,7 @@ class EvaluationJob:
 
     def _evaluate(self, world: "World") -> None:
         from runner.jobs.rebuilding import rebuilt, start_as_configured
+        from runner.jobs.same_data import check_same_data
 
         checkpoint = self.config.checkpoint
         chosen = self._on_all(world) if self.parent or checkpoint is not None else iter([None])
@@ -85,7 +87,7 @@ class EvaluationJob:
         evaluators = {split: objects.evaluator(split) for split in splits}
         sources = {split: objects.sources[split] for split in splits}
         if self.parent and self.config.evaluate.same_data:
-            _check_same_data(self.parent, self.config, sources, world)
+            check_same_data(self.parent, self.config, sources, world)
         for trained in itertools.chain([first], chosen):
             if trained:
                 objects.load(trained)
@@ -119,7 +121,7 @@ class EvaluationJob:
             usual = [*(node["split"] for node in self.values["evaluator"].values()), "val", "test"]
             names = [name for name in usual if name in sources][:1]
         else:
-            names = [str(given)] if isinstance(given, str | int) else list(map(str, given))
+            names = list(map(str, as_list(given)))
         if not names:
             raise UserError(f"Name what to score with split=: {listed(sources.dataset.keys())}.")
         return list(dict.fromkeys(names))
@@ -142,7 +144,6 @@ class EvaluationJob:
 
     def _write(self) -> None:
         if self.output:
-            self.output.parent.mkdir(parents=True, exist_ok=True)
             write_rows(self.output, [self.rows])
 
     def _show(self) -> None:
@@ -156,23 +157,6 @@ class EvaluationJob:
         ]
         show_table(lines, ["step", *names])
         log.info("Recorded in %s", shown(self.folder.path))
-
-
-def _check_same_data(
-    run: RunFolder, config: DictConfig, sources: dict[str, Any], world: "World"
-) -> None:
-    """A file that has grown, or another seed, moves training rows into the held-out splits."""
-    from runner.batching.fingerprint import matches
-
-    saved, settings = world.from_main(lambda: (run.description().get("data", {}), load_config(run)))
-    moved = [n for n, source in sources.items() if n in saved and not matches(source, saved[n])]
-    if moved and settings.get("dataset") == plain(config, resolve=False).get("dataset"):
-        raise UserError(
-            f"The {moved[0]} split no longer holds the examples that it had in training, so some "
-            "may have been trained on. To score it all the same, add evaluate.same_data=false."
-        )
-    if moved:
-        log.info("Scoring other examples than the run had in: %s.", listed(moved))
 
 
 def _new_folder(parent: RunFolder | None) -> RunFolder:

@@ -3,11 +3,9 @@
 import os
 import re
 import secrets
-import shlex
 import sys
 import time
 import zlib
-from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
@@ -47,17 +45,3 @@ def _is_to_continue(folder: RunFolder) -> bool:
     if int(os.environ.get("SLURM_RESTART_COUNT", 0)):
         return True
     return folder.settle() and folder.result()["status"] == "interrupted"
-
-
-def shown(path: Path) -> str:
-    """The path as it can be typed here."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-def resume_command(folder: RunFolder) -> str:
-    return shlex.join(["python", "-m", "runner", f"run={shown(folder.path)}"])
-
-
-def browse_command(folder: RunFolder, uri: str | None) -> str:
-    """The run is named only where its config names the store."""
-    return f"{resume_command(folder) if uri else 'python -m runner'} command=ui"

@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from runner.config.keys import leaves, looks_like_path, plain
+from runner.config.keys import as_list, leaves, looks_like_path, plain
 from runner.config.saved import load_config
 from runner.errors import UserError
 from runner.store.folder import RunFolder
@@ -53,8 +53,7 @@ def _sources(config: DictConfig, run: RunFolder | None) -> Iterator[tuple[str, P
     named: list[tuple[str, Any]] = [("input", config.input)]
     for values in (plain(config, resolve=True), load_config(run) if run else {}):
         for key, value in leaves({top: values.get(top) for top in ("dataset", "model", "task")}):
-            items = value if isinstance(value, list) else [value]
-            named += [(key, item) for item in items if looks_like_path(key, item)]
+            named += [(key, item) for item in as_list(value) if looks_like_path(key, item)]
     for key, value in named:
         if value is not None and os.path.exists(path := Path(str(value)).expanduser()):  # noqa: PTH110
             yield key, path.resolve()

@@ -1,6 +1,5 @@
 """Building a run's objects again, with all that it fitted on its data."""
 
-from pathlib import Path
 from typing import Any
 
 from runner.batching.source import Source
@@ -36,8 +35,7 @@ def chosen_weights(run: RunFolder | None, checkpoint: Any, world: World) -> Trai
 def start_as_configured(objects: Rebuilt, source: Source) -> None:
     """With no checkpoint: the weights that the model was built with, or those of `init=`."""
     objects.learner.materialise(source)
-    if (start := objects.values["init"]) is not None:
-        initialise(objects.learner, Path(str(start)), objects.values["init_ignore"])
+    initialise(objects.learner, objects.values)
     objects.learner.start_from_main()
 
 

@@ -1,64 +1,26 @@
-"""A job's record: its hold on the folder, its description, its log and its delivery to MLflow."""
+"""A job's record: its description, its log and its status."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from runner.config.public import provenance
-from runner.config.saved import load_config, origin_of
-from runner.engine.world import Placement
+from runner.config.provenance import provenance
 from runner.errors import Failure, UserError, report
+from runner.jobs.delivery import store_of
 from runner.jobs.folders import experiment_name
 from runner.store.folder import RunFolder
 from runner.store.secrets import masked
 from runner.terminal import logging_to
-from runner.tracking.address import DEFAULT_URI, SQLITE, resolve_uri
-from runner.tracking.courier import Courier
-
-
-def store_of(config: DictConfig) -> str | None:
-    """`tracking.uri`. The SQLite file that `run=` was tracked in is found from any folder."""
-    uri, run = config.tracking.uri, RunFolder(str(config.run))
-    if config.run is None or not (run.is_run() and run.config_path.exists()):
-        return uri
-    saved = load_config(run).get("tracking", {}).get("uri")
-    # A sweep's saved config is not the command's base, as a run's is.
-    if uri is None and saved and run.description().get("kind") == "sweep":
-        uri = OmegaConf.create(load_config(run)).tracking.uri
-    meant = uri or os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
-    if (
-        meant == (saved or DEFAULT_URI)
-        and meant.startswith(SQLITE)
-        and origin_of(run) != Path.cwd()
-    ):
-        database = origin_of(run) / meant.removeprefix(SQLITE)
-        return SQLITE + quote(str(database)) if os.access(database, os.W_OK) else uri
-    return uri
-
-
-@contextmanager
-def delivering(config: DictConfig) -> Iterator[Courier | None]:
-    """A courier, on the main process of a job that is tracked. Leaving waits for the delivery."""
-    wanted = config.tracking.enabled and Placement.from_environment().is_main
-    courier = Courier(store_of(config)) if wanted else None
-    try:
-        yield courier
-    finally:
-        if courier:
-            courier.finish()
+from runner.tracking.address import resolve_uri
 
 
 def description_of(folder: RunFolder, config: DictConfig, kind: str) -> dict[str, Any]:
     """The fields of `run.json` that come from the command."""
     uri = masked(resolve_uri(store_of(config))) if config.tracking.enabled else None
     named = {"kind": kind, "experiment": experiment_name(config), "tracking": uri}
-    known = folder.description() if folder.is_run() else {}
-    return named | {"name": known.get("name", folder.path.name)} | provenance(config)
+    return named | {"name": folder.known().get("name", folder.path.name)} | provenance(config)
 
 
 @contextmanager

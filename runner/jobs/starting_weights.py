@@ -1,7 +1,7 @@
 """`init=`: starting a run from the weights of another, or of a file."""
 
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from runner.engine.learner import Learner
 from runner.engine.optimizers import matching
@@ -9,7 +9,11 @@ from runner.errors import UserError
 from runner.jobs.checkpoint_choice import one_trained
 
 
-def initialise(learner: Learner, source: Path, ignore: Sequence[str]) -> None:
+def initialise(learner: Learner, values: dict[str, Any]) -> None:
+    """Load the weights that the checked config's `init` names, if it names any."""
+    if values["init"] is None:
+        return
+    source, ignore = Path(str(values["init"])), values["init_ignore"]
     weights = learner.world.from_main(lambda: one_trained(None, source).weights)
     keys = {*weights["model"], *learner.model.state_dict()}
     try:

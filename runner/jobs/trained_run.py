@@ -11,10 +11,10 @@ from runner.store.folder import RunFolder
 
 def trained_run(path: str | Path) -> RunFolder:
     folder = RunFolder(path)
-    if (kind := folder.description().get("kind", "train")) != "train":
+    if (kind := folder.kind()) not in (None, "train"):
         step = "Name one of its trials." if kind == "sweep" else "Name the run that it scored."
         raise UserError(f"{path} is not a training run: its kind is {kind}. {step}")
-    load_config(folder)  # Refuses a run that was made from Python, with no config.
+    load_config(folder)  # Refuses what is no run, and one made from Python with no config.
     return folder
 
 

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 from omegaconf import DictConfig
 
-from runner.config.changes import changes, data_files, environment_digests
+from runner.config.changes import changes
+from runner.config.digests import data_files, environment_digests
 from runner.config.saved import save_config
 from runner.engine.world import Placement
 from runner.errors import ExperimentChanged, UserError
-from runner.jobs.folders import shown
+from runner.jobs.hints import shown
 from runner.jobs.processes import on_every_process
 from runner.jobs.record import description_of, recorded
 from runner.store.folder import RunFolder
@@ -45,8 +46,7 @@ class TrainingJob:
         folder = self.folder
         is_new, had_folder = not folder.is_run(), folder.path.exists()
         with folder.hold():
-            if folder.is_run() and folder.description().get("kind", "train") != "train":
-                kind = folder.description()["kind"]
+            if (kind := folder.kind()) not in (None, "train"):
                 raise UserError(f"{shown(folder.path)} holds a {kind}, not a training run.")
             has_config = folder.config_path.exists()
             found = list(changes(folder, self.config, self.values)) if has_config else []
@@ -67,21 +67,20 @@ class TrainingJob:
                 raise
 
     def _describe(self) -> None:
-        known = self.folder.description() if self.folder.is_run() else {}
         self.folder.describe(
             **description_of(self.folder, self.config, "train") | self.labels,
             environment=environment_digests(self.config),
-            files=known.get("files", {}) | self._files,
+            files=self.folder.known().get("files", {}) | self._files,
         )
         save_config(self.folder, self.config)
 
-    def _starting_point(self) -> tuple[Path, bool, Path | None, Any]:
-        """The folder, whether it is blank, `init` unless it resumes, and the fitted states."""
+    def _starting_point(self) -> tuple[Path, bool, bool, Any]:
+        """The folder, whether it is blank, whether `init` applies, and the fitted states."""
         from runner.config.fitted import Fitted
         from runner.jobs.checkpoint_choice import has_whole_checkpoint, run_behind
 
         folder, init, blank = self.folder, self.values["init"], self.folder.is_blank()
-        start = None if init is None or has_whole_checkpoint(folder) else Path(str(init))
+        start = init is not None and not has_whole_checkpoint(folder)
         source = run_behind(None, None, self.values) if blank else folder
         states = Fitted.of(source).states if source else {}
         if states and blank:
@@ -104,9 +103,7 @@ class TrainingJob:
         objects = experiment_objects(graph)
         objects["callbacks"] = ChainMap(self.callbacks, objects["callbacks"])
         if start:
-            objects["initialise"] = partial(
-                initialise, source=start, ignore=self.values["init_ignore"]
-            )
+            objects["initialise"] = partial(initialise, values=self.values)
 
         def ready() -> None:
             graph.fitted.note_dataset(objects["dataset"])

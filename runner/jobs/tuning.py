@@ -25,3 +25,12 @@ def _keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc takes.
         mallopt(M_TRIM_THRESHOLD, 1 << 30)
+
+
+def import_engine_for_trials() -> None:
+    """Import torch, so that nothing imported later can start threads or CUDA by a mere glance."""
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # For `cuda.is_available()`.
+    import_engine()
+    import torch
+
+    torch.set_num_threads(1)

@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator
 
 from runner.errors import UserError, listed
-from runner.jobs.checkpoint_choice import kept_steps, path_of
 from runner.store.checkpoint import Damaged
 from runner.store.folder import RunFolder
 from runner.store.journal import read_journal
+from runner.store.listing import kept_steps, path_of
 from runner.store.trained import Pruned, Trained, read_trained
 from runner.terminal import log
 

@@ -33,3 +33,7 @@ class Monitor:
         return best is None or (
             score < best - margin if self.mode == "min" else score > best + margin
         )
+
+
+def as_loss(score: float, mode: str) -> float:
+    return -score if mode == "max" else score

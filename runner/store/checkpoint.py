@@ -9,7 +9,6 @@
 Frozen tensors go to `frozen/<checksum>.safetensors` in the run's folder, shared by its checkpoints.
 """
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,26 +29,18 @@ from runner.store.files import (
     write_json,
 )
 from runner.store.folder import RunFolder
+from runner.store.listing import path_of
 from runner.store.state import load_state, save_state
 
 Weights = dict[str, dict[str, Any]]  # The state dicts of "model" and, if it has one, "task".
 
-FILES = (MANIFEST, "model.safetensors", "task.safetensors", "extra.pt", "state.pt")
-NAME = re.compile(r"step-(\d{8,})")
+STATE = "state.pt"
+FILES = (MANIFEST, "model.safetensors", "task.safetensors", "extra.pt", STATE)
 SHARE_FROZEN_FROM_BYTES = 1 << 16  # Below this, a self-contained file is worth more than the space.
 
 
 class Damaged(UserError):
     """A checkpoint whose files are not as they were written."""
-
-
-def name_of(step: int) -> str:
-    return f"step-{step:08d}"
-
-
-def steps_in(folder: RunFolder) -> list[int]:
-    names = (NAME.fullmatch(path.name) for path in folder.checkpoints_path.glob("step-*"))
-    return sorted(int(name[1]) for name in names if name)
 
 
 @dataclass
@@ -71,7 +62,7 @@ class Checkpoint:
             self.step: int = self.manifest["step"]
             files = {path / name: sum_ for name, sum_ in self.manifest["files"].items()}
             if not with_state:
-                files.pop(path / "state.pt")
+                files.pop(path / STATE)
             if self.manifest["frozen"]:
                 files[self._frozen_path] = self.manifest["frozen_checksum"]
             changed = [file.name for file, expected in files.items() if checksum(file) != expected]
@@ -84,7 +75,7 @@ class Checkpoint:
 
     @classmethod
     def at(cls, folder: RunFolder, step: int, with_state: bool = True) -> "Checkpoint":
-        return cls(folder.checkpoints_path / name_of(step), with_state)
+        return cls(path_of(folder, step), with_state)
 
     @property
     def _frozen_path(self) -> Path:
@@ -105,7 +96,7 @@ class Checkpoint:
         return weights
 
     def state(self) -> dict[str, Any]:
-        state: dict[str, Any] = load_state(self.path / "state.pt")
+        state: dict[str, Any] = load_state(self.path / STATE)
         return state
 
 
@@ -124,7 +115,7 @@ def write_checkpoint(path: Path, folder: RunFolder, content: Content, **fields: 
         save_tensors(own, path / f"{owner}.safetensors")
     if extra:
         save_state(extra, path / "extra.pt")
-    save_state(content.state, path / "state.pt")
+    save_state(content.state, path / STATE)
     files = {file.name: checksum(file) for file in path.iterdir()}
     for name in files:
         flush_to_disk(path / name)

@@ -49,11 +49,17 @@ class RunFolder:
                 f"{self.description_path} is damaged, or is not a run's description ({error})."
             ) from error
 
+    def known(self) -> dict[str, Any]:
+        """The description, which is empty until this folder is a run."""
+        return self.description() if self.is_run() else {}
+
+    def kind(self) -> str | None:
+        """`train`, `evaluate` or `sweep`; None until this folder is a run."""
+        return self.description().get("kind", "train") if self.is_run() else None
+
     def describe(self, **fields: Any) -> None:
         """Add to the description. The first call makes this folder a run."""
-        write_json(
-            self.description_path, (self.description() if self.is_run() else identity()) | fields
-        )
+        write_json(self.description_path, (self.known() or identity()) | fields)
 
     def is_blank(self) -> bool:
         """Whether the run has nothing to lose: no checkpoint, and no recorded point."""
@@ -155,6 +161,10 @@ class RunFolder:
         except Timeout:
             return False
         return True
+
+    def finished_at(self, limits: list[Any]) -> bool:
+        """Whether training ran to its end under these limits. Higher ones would extend it."""
+        return self.description().get("limits") == limits and self.result()["status"] == "finished"
 
     def result(self) -> dict[str, Any]:
         """The content of `result.json`, or else the same fields as the journal has them now.

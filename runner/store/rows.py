@@ -15,11 +15,14 @@ from runner.store.files import replacing
 from runner.store.spreadsheet import as_cell
 
 Rows = list[dict[str, Any]]
+ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
+LINE_ENDS = re.compile("[\x85\u2028\u2029]")  # To some readers.
 
 
 def write_rows(path: Path, chunks: Iterable[Rows]) -> None:
     """Holds one chunk at a time. In a table, nested mappings become `outer/inner` columns."""
     write = writer_for(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
         write(draft, chunks)
 
@@ -40,11 +43,10 @@ def _json_lines(path: Path, chunks: Iterable[Rows]) -> None:
 
 def _json(value: Any) -> str:
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text = ENCODER.encode(value)
     except ValueError:
-        text = json.dumps(_finite(value), ensure_ascii=False)
-    # Some readers would end a line at these.
-    return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
+        text = ENCODER.encode(_finite(value))
+    return LINE_ENDS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def _finite(value: Any) -> Any:
@@ -63,8 +65,7 @@ def _csv(path: Path, chunks: Iterable[Rows]) -> None:
         csv.writer(file).writerow(map(as_cell, names))
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         for columns in tables:
-            absent = [None] * len(next(iter(columns.values())))
-            for cells in zip(*(columns.get(name, absent) for name in names), strict=True):
+            for cells in zip(*_filled(columns, names).values(), strict=True):
                 writer.writerow(_json(c) if isinstance(c, list) else as_cell(c) for c in cells)
 
 
@@ -83,13 +84,16 @@ def _parquet(path: Path, chunks: Iterable[Rows]) -> None:
         tables = _spooled(path, chunks, widen)
         with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
             for columns in tables:
-                absent = [None] * len(next(iter(columns.values())))
-                filled = {name: columns.get(name, absent) for name in schema.names}
-                writer.write_table(pyarrow.table(filled, schema))
+                writer.write_table(pyarrow.table(_filled(columns, schema.names), schema))
     except pyarrow.ArrowException as error:
         raise UserError(
             f"Parquet needs one type in each column ({error}). Write a .jsonl file instead."
         ) from error
+
+
+def _filled(columns: dict[str, list[Any]], names: Iterable[str]) -> dict[str, list[Any]]:
+    absent = [None] * len(next(iter(columns.values())))
+    return {name: columns.get(name, absent) for name in names}
 
 
 def _spooled(

@@ -9,17 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import UserError
-from runner.store.checkpoint import (
-    FILES,
-    Checkpoint,
-    Content,
-    Damaged,
-    name_of,
-    steps_in,
-    write_checkpoint,
-)
+from runner.store.checkpoint import FILES, Checkpoint, Content, Damaged, write_checkpoint
 from runner.store.files import MANIFEST, flush_to_disk, read_versioned
 from runner.store.folder import RunFolder
+from runner.store.listing import name_of, path_of, steps_in
 
 log = logging.getLogger("runner")
 
@@ -81,7 +74,7 @@ class Shelf:
             ) from error
 
     def _write(self, step: int, content: Content, ranking: Ranking) -> None:
-        path = self.folder.checkpoints_path / name_of(step)
+        path = path_of(self.folder, step)
         draft, replaced = (path.with_name(f".{path.name}.{end}") for end in ("draft", "replaced"))
         try:
             write_checkpoint(draft, self.folder, content, run=self._id, step=step, ranking=ranking)
@@ -107,7 +100,7 @@ class Shelf:
         self.folder.journal.append(step, checkpoints=kept)
         wanted = {entry["step"] for entry in ranking} | set(sorted(self._kept)[-self.keep_last :])
         for unwanted in self._kept.keys() - wanted:
-            path = self.folder.checkpoints_path / name_of(unwanted)
+            path = path_of(self.folder, unwanted)
             with suppress(FileNotFoundError):
                 _remove(path.rename(path.with_name(f".{path.name}.pruned")))
             del self._kept[unwanted]
@@ -117,7 +110,7 @@ class Shelf:
                 path.unlink()
 
     def _set_aside(self, step: int, reason: str) -> Path:
-        path = self.folder.checkpoints_path / name_of(step)
+        path = path_of(self.folder, step)
         return path.rename(_free(path.with_name(f"{reason}-{path.name}")))
 
 

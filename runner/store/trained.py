@@ -12,6 +12,7 @@ from torch import Tensor
 
 from runner.errors import UserError, listed
 from runner.store.checkpoint import (
+    STATE,
     Checkpoint,
     Content,
     Damaged,
@@ -112,15 +113,15 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 
 def _from_checkpoint(path: Path) -> Trained:
-    if path.is_dir() and not any((path / name).exists() for name in (MANIFEST, "state.pt")):
+    if path.is_dir() and not any((path / name).exists() for name in (MANIFEST, STATE)):
         raise Damaged(f"{path} is neither a run nor a checkpoint: it has no {MANIFEST}.")
-    whole = (path / "state.pt").exists()
+    whole = (path / STATE).exists()
     checkpoint = Checkpoint(path, with_state=whole)
     trained = Trained(checkpoint.weights(), checkpoint.step)
     if not whole:
         log.warning("%s has no state.pt, so only its weights are used.", path)
         return trained
-    state = load_state(path / "state.pt", mmap=True)  # The optimizer's part stays on disk.
+    state = load_state(path / STATE, mmap=True)  # The optimizer's part stays on disk.
     carried, task_state = state["processes"][0]["carried"], state["training"].get("task")
     return replace(trained, carried=carried, task_state=task_state)
 

@@ -22,7 +22,7 @@ from runner.sweeps.pool import Ended, Judge
 from runner.sweeps.resources import usable_cores
 from runner.sweeps.running import Order, Running, record_end
 from runner.sweeps.settings import SweepSettings
-from runner.sweeps.watcher import Progress, Score
+from runner.sweeps.watcher import TrialProgress, TrialScore
 
 POLL_SECONDS = 0.5
 PRUNE_MARK = ".prune"  # The sweep and its trials share nothing but the file system.
@@ -48,7 +48,7 @@ class RemoteTrial:
                     running.child.stop()
                 wait_for([running.child])
                 for message in running.child.poll():
-                    if isinstance(message, Score):
+                    if isinstance(message, TrialScore):
                         with suppress(OSError):
                             running.child.connection.send(_mark(self.order).exists())
             error = running.conclude()
@@ -124,7 +124,7 @@ class ClusterPool:
             elif each.order.prunable and each.order.folder.is_run():
                 for loss in history(each.order.folder)[each.judged :]:
                     each.judged += 1
-                    if judge(each.order, Score(each.judged, loss)):
+                    if judge(each.order, TrialScore(each.judged, loss)):
                         _mark(each.order).touch()
         return ended
 
@@ -154,8 +154,8 @@ class ClusterPool:
             record_end(each.order, error or Interrupted(signal.SIGTERM))
         return error or Interrupted(signal.SIGTERM)
 
-    def progress(self) -> dict[str, Progress]:
-        return {e.order.name: Progress(None, f"job {e.job.job_id}") for e in self._submitted}
+    def progress(self) -> dict[str, TrialProgress]:
+        return {e.order.name: TrialProgress(None, f"job {e.job.job_id}") for e in self._submitted}
 
     def stop(self) -> None:
         for each in self._submitted:

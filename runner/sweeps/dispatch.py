@@ -7,8 +7,8 @@ from contextlib import closing
 from runner.errors import Interrupted, UserError
 from runner.signals import StopRequest, handling
 from runner.sweeps.display import Display
-from runner.sweeps.grid import Plan
 from runner.sweeps.outcome import Outcome
+from runner.sweeps.plan import Plan
 from runner.sweeps.pool import Pool
 from runner.sweeps.running import Order
 from runner.sweeps.trial import Trial

@@ -3,7 +3,7 @@
 import sys
 
 from runner.sweeps.outcome import Outcome
-from runner.sweeps.watcher import Progress
+from runner.sweeps.watcher import TrialProgress
 from runner.terminal import Bar, log, number
 
 MOST_BARS, LONGEST_LABEL = 8, 24
@@ -17,13 +17,13 @@ class Display:
         self._whole = Bar("sweep")
         self._bars: dict[str, Bar] = {}
 
-    def show(self, running: dict[str, Progress], total: int) -> None:
+    def show(self, running: dict[str, TrialProgress], total: int) -> None:
         done = self._ended + sum(each.fraction or 0 for each in running.values())
         failed = f", {self._failed} failed" if self._failed else ""
         self._whole.show(min(1, done / total), f"{self._ended}/{total} trials{failed}")
         visible = list(running)[:MOST_BARS] if sys.stdout.isatty() else []
         for name in self._bars.keys() - visible:
-            self._bars.pop(name).__exit__()
+            self._bars.pop(name).close()
         for name in visible:
             label = name if len(name) <= LONGEST_LABEL else f"…{name[1 - LONGEST_LABEL :]}"
             self._bars.setdefault(name, Bar(label)).show(*running[name])
@@ -40,4 +40,4 @@ class Display:
 
     def close(self) -> None:
         for bar in (*self._bars.values(), self._whole):
-            bar.__exit__()
+            bar.close()

@@ -2,29 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Protocol
 
 from runner.sweeps.outcome import Outcome
 from runner.sweeps.trial import Trial
-from runner.sweeps.watcher import Score
-
-
-class Plan(Protocol):
-    """Chooses a sweep's trials."""
-
-    trials: list[Trial]  # Those that this command has asked for so far, done or not.
-    total: int
-    most_at_once: int
-    prunes: bool
-    waiting: deque[Trial]  # Those of `trials` that have yet to start.
-
-    def has_more(self) -> bool: ...
-
-    def next(self) -> Trial | None: ...
-
-    def judge(self, trial: Trial, score: Score) -> bool: ...
-
-    def ended(self, outcome: Outcome) -> None: ...
+from runner.sweeps.watcher import TrialScore
 
 
 class Grid:
@@ -41,7 +22,7 @@ class Grid:
     def next(self) -> Trial | None:
         return self.waiting.popleft()
 
-    def judge(self, trial: Trial, score: Score) -> bool:
+    def judge(self, trial: Trial, score: TrialScore) -> bool:
         return False
 
     def ended(self, outcome: Outcome) -> None:

@@ -14,7 +14,7 @@ from runner.sweeps.pool import Ended, Judge
 from runner.sweeps.resources import Machine, Need, free_memory
 from runner.sweeps.running import Imported, Order, Running
 from runner.sweeps.settings import SweepSettings
-from runner.sweeps.watcher import Progress, Score
+from runner.sweeps.watcher import TrialProgress, TrialScore
 
 MEASURE_SECONDS = 2
 # These import much on first use, and none of it starts a device. A user's own modules might.
@@ -28,7 +28,7 @@ PACKAGES = {
 class Slot:
     running: Running
     need: Need
-    progress: Progress | None = None
+    progress: TrialProgress | None = None
     measured: float = 0.0
 
 
@@ -80,7 +80,7 @@ class LocalPool:
         for slot in list(self._slots):
             child = slot.running.child
             for message in child.poll():
-                if isinstance(message, Score):
+                if isinstance(message, TrialScore):
                     with suppress(OSError):  # It has died since it asked.
                         child.connection.send(judge(slot.running.order, message))
                 elif isinstance(message, Imported):
@@ -105,8 +105,8 @@ class LocalPool:
         if names:
             gc.freeze()
 
-    def progress(self) -> dict[str, Progress]:
-        starting = Progress(0.0, "starting")
+    def progress(self) -> dict[str, TrialProgress]:
+        starting = TrialProgress(0.0, "starting")
         return {slot.running.order.name: slot.progress or starting for slot in self._slots}
 
     def stop(self) -> None:

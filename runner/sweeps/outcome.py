@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner.errors import Interrupted, headline
+from runner.metrics.direction import as_loss
 from runner.store.folder import RunFolder
 from runner.store.journal import read_journal
 from runner.store.secrets import masked
 from runner.sweeps.trial import Trial
-from runner.sweeps.watcher import as_loss
 
 COMPLETE = ("finished", "pruned")
 

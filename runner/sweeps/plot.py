@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from runner.sweeps.outcome import Outcome
 from runner.sweeps.ranking import Ranking
-from runner.sweeps.trial import shown
+from runner.sweeps.trial import shown_value
 
 COLUMNS, MOST_PANELS, MOST_TICKS, LONGEST_LABEL = 3, 12, 20, 24
 LOG_RATIO = 30  # Values further apart than this get a logarithmic axis.
@@ -42,7 +42,7 @@ def draw(ranking: Ranking, path: Path) -> None:
 
 
 def _draw_panel(panel: Any, key: str, ranked: list[Outcome]) -> None:
-    values = [shown(key, each.trial.point.get(key, "")) for each in ranked]
+    values = [shown_value(key, each.trial.point.get(key, "")) for each in ranked]
     if not all(isinstance(value, int | float) for value in values):
         names = sorted(set(map(str, values)))
         values = [names.index(str(value)) for value in values]

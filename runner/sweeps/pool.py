@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 from runner.sweeps.running import Order
-from runner.sweeps.watcher import Progress, Score
+from runner.sweeps.watcher import TrialProgress, TrialScore
 
 Ended = list[tuple[Order, BaseException | None]]
-Judge = Callable[[Order, Score], bool]  # Whether to prune a trial.
+Judge = Callable[[Order, TrialScore], bool]  # Whether to prune a trial.
 
 
 class Pool(Protocol):
@@ -23,7 +23,7 @@ class Pool(Protocol):
     def poll(self, judge: Judge) -> Ended:
         """Wait briefly for news, and give the trials that have ended, each with its error."""
 
-    def progress(self) -> dict[str, Progress]:
+    def progress(self) -> dict[str, TrialProgress]:
         """Of the running trials, by name."""
 
     def stop(self) -> None:

@@ -1,15 +1,14 @@
 """What is checked, and imported, before any trial starts."""
 
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from runner.config.changes import changes
 from runner.config.validation import UnknownKey, validated
 from runner.errors import UserError, headline
-from runner.jobs.folders import experiment_name, shown
-from runner.jobs.tuning import import_engine
+from runner.jobs.folders import experiment_name
+from runner.jobs.hints import shown
 from runner.sweeps.composer import Composed, Composer
 from runner.sweeps.ledger import Ledger
 from runner.sweeps.space import OPTIONS, Choice, Space, is_under
@@ -106,12 +105,3 @@ class SweepChanged(UserError):
             f"The sweep in {folder} cannot continue, because this would change the experiment:"
             f"{listing}\nTo compare the two, list both values. For a new sweep, leave out run=."
         )
-
-
-def load_engine() -> None:
-    """Import torch, so that nothing imported later can start threads or CUDA by a mere glance."""
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # For `cuda.is_available()`.
-    import_engine()
-    import torch
-
-    torch.set_num_threads(1)

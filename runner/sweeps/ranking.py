@@ -5,9 +5,9 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass
 
+from runner.metrics.direction import as_loss
 from runner.sweeps.outcome import Outcome
 from runner.sweeps.trial import Point, identity
-from runner.sweeps.watcher import as_loss
 
 REPEATS = re.compile(r"(^|\.)(seed|fold)$")
 

@@ -16,7 +16,7 @@ from runner.sweeps.ranges import Range
 from runner.sweeps.settings import SearchSettings
 from runner.sweeps.space import Choice, Space
 from runner.sweeps.trial import Trial
-from runner.sweeps.watcher import Score
+from runner.sweeps.watcher import TrialScore
 from runner.terminal import log
 
 optuna = import_extra("optuna", "optuna")
@@ -84,7 +84,7 @@ class Search:
         self.total = len(self.trials)
         return None
 
-    def judge(self, trial: Trial, score: Score) -> bool:
+    def judge(self, trial: Trial, score: TrialScore) -> bool:
         self._report(trial, score.evaluation, score.loss)
         return bool(self._asked[trial].should_prune())
 

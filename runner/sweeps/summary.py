@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from runner.jobs.folders import shown as shown_path
+from runner.jobs.hints import shown
 from runner.metrics.artifacts import Table
 from runner.store.files import replacing, write_text
 from runner.store.folder import RunFolder
@@ -14,7 +14,7 @@ from runner.store.spreadsheet import as_cell
 from runner.sweeps.outcome import Outcome
 from runner.sweeps.ranking import Ranking
 from runner.sweeps.space import OPTIONS, Choice, is_under, key_of
-from runner.sweeps.trial import public, shown
+from runner.sweeps.trial import public, shown_value
 from runner.terminal import log, show_table
 
 MOST_ROWS = 20
@@ -79,7 +79,7 @@ class Summary:
         ranking = self._ranking
         return [
             place + 1 if place < len(ranking.ranked) else None,
-            *(shown(key, outcome.trial.point[key]) for key in ranking.keys),
+            *(shown_value(key, outcome.trial.point[key]) for key in ranking.keys),
             outcome.score if ranking.monitor in (None, outcome.monitor) else None,
         ]
 
@@ -89,7 +89,7 @@ class Summary:
         _show_first(rows, ["rank", *ranking.keys, self._score, "status"])
         if ranking.groups:
             rows = [
-                [*(shown(*item) for item in g.point.items()), g.mean, g.spread, len(g.scores)]
+                [*(shown_value(*item) for item in g.point.items()), g.mean, g.spread, len(g.scores)]
                 for g in ranking.groups
             ]
             _show_first(rows, [*ranking.setting_keys, f"mean {self._score}", "std", "n"])
@@ -97,12 +97,12 @@ class Summary:
         failed = [each for each in self._outcomes if each.status == "failed"]
         for each in failed[:MOST_ROWS]:
             log.info("%s failed: %s", each.trial.name, each.error)
-            log.info("  %s", shown_path(each.trial.folder.log_path))
+            log.info("  %s", shown(each.trial.folder.log_path))
         counts = Counter(each.status for each in self._outcomes)
         lines = [("trials", ", ".join(f"{count} {status}" for status, count in counts.items()))]
         if self._best:
-            lines += [("best", self._paste), ("its run", shown_path(self._best.trial.folder.path))]
-        lines.append(("summary", shown_path(self._folder.path / "summary.csv")))
+            lines += [("best", self._paste), ("its run", shown(self._best.trial.folder.path))]
+        lines.append(("summary", shown(self._folder.path / "summary.csv")))
         for label, text in (
             lines + closing
         ):  # Not a table, which would break lines meant for pasting.

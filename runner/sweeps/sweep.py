@@ -10,18 +10,23 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.saved import save_config
 from runner.config.validation import settings_from
+from runner.engine.settings import limits_of
 from runner.errors import Interrupted, UserError
-from runner.jobs.folders import browse_command, experiment_name, resume_command, shown
-from runner.jobs.record import delivering, description_of, recorded
+from runner.jobs.delivery import delivering
+from runner.jobs.folders import experiment_name
+from runner.jobs.hints import browse_command, resume_command, shown
+from runner.jobs.record import description_of, recorded
+from runner.jobs.tuning import import_engine_for_trials
 from runner.store.folder import RunFolder
 from runner.sweeps.composer import Composed, Composer
 from runner.sweeps.dispatch import Dispatch
-from runner.sweeps.grid import Grid, Plan
+from runner.sweeps.grid import Grid
 from runner.sweeps.invocation import Invocation
 from runner.sweeps.ledger import Ledger
 from runner.sweeps.outcome import COMPLETE, Outcome
+from runner.sweeps.plan import Plan
 from runner.sweeps.pool import Pool
-from runner.sweeps.preflight import Preflight, load_engine
+from runner.sweeps.preflight import Preflight
 from runner.sweeps.ranking import Ranking
 from runner.sweeps.running import Order
 from runner.sweeps.settings import SearchSettings, SweepSettings
@@ -68,7 +73,7 @@ class Sweep:
         """A mistake in the command leaves nothing behind."""
         folder, existed = self.folder, self.folder.path.exists()
         with folder.hold():
-            if folder.is_run() and folder.description().get("kind") != "sweep":
+            if folder.kind() not in (None, "sweep"):
                 raise UserError(
                     f"{shown(folder.path)} holds a single run. Give a sweep a folder of its own."
                 )
@@ -92,15 +97,15 @@ class Sweep:
         return self._ledger.trial(self._pinned | choice, self._compose.value)
 
     def _is_done(self, trial: Trial) -> bool:
-        if not trial.folder.is_run() or trial.folder.result()["status"] != "finished":
+        if not trial.folder.is_run():
             return False
-        trainer = _trainer_of(self._compose(trial.choice))
-        limits = [trainer.get(f"max_{unit}") for unit in ("epochs", "steps", "time")]
-        return trial.description.get("pruned") or trial.description.get("limits") == limits
+        if trial.description.get("pruned"):
+            return bool(trial.folder.result()["status"] == "finished")
+        return trial.folder.finished_at(limits_of(_trainer_of(self._compose(trial.choice))))
 
     def _pool(self) -> Pool:
         launcher, most = _node(self._master.hydra.launcher), self._plan.most_at_once
-        load_engine()
+        import_engine_for_trials()
         if self._settings.preload:
             self._preflight.check_targets()
         if "submitit" in launcher["_target_"]:

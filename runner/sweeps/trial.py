@@ -29,7 +29,7 @@ class Trial:
 
     @property
     def description(self) -> dict[str, Any]:
-        return self.folder.description() if self.folder.is_run() else {}
+        return self.folder.known()
 
 
 def identity(point: Point) -> str:
@@ -38,7 +38,7 @@ def identity(point: Point) -> str:
     return json.dumps(whole, sort_keys=True)
 
 
-def shown(key: str, value: Any) -> Any:
+def shown_value(key: str, value: Any) -> Any:
     """A number stays one. All else becomes text, without secrets."""
     if isinstance(value, dict | list):
         public = rewritten(value, lambda inner, v: MASK if holds_secret(inner, v) else v, key)
@@ -61,12 +61,14 @@ def public(override: str) -> str:
 
 
 def name_of(point: Point) -> str:
-    return " ".join(f"{key}={shown(key, value)}" for key, value in point.items()) or "trial"
+    return " ".join(f"{key}={shown_value(key, value)}" for key, value in point.items()) or "trial"
 
 
 def folder_name(point: Point, taken: set[str]) -> str:
     """Safe in a shell and on any file system. `taken` holds the names in use, in lower case."""
-    pairs = (f"{key}={str(shown(key, value))[-LONGEST_VALUE:]}" for key, value in point.items())
+    pairs = (
+        f"{key}={str(shown_value(key, value))[-LONGEST_VALUE:]}" for key, value in point.items()
+    )
     base = re.sub(r"[^\w.=,+-]+", "_", ",".join(pairs), flags=re.ASCII)[:LONGEST_FOLDER] or "trial"
     name, count = base, 1
     while name.lower() in taken:

@@ -4,6 +4,7 @@ import time
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from runner.metrics.direction import as_loss
 from runner.terminal import log, number
 
 if TYPE_CHECKING:
@@ -13,12 +14,12 @@ if TYPE_CHECKING:
 PROGRESS_SECONDS = 0.25
 
 
-class Progress(NamedTuple):
+class TrialProgress(NamedTuple):
     fraction: float | None
     text: str
 
 
-class Score(NamedTuple):
+class TrialScore(NamedTuple):
     """The trial waits for the answer: whether it is pruned."""
 
     evaluation: int  # Counted from 1, since steps differ with the batch size.
@@ -52,12 +53,12 @@ class Watcher:
         if (now := time.monotonic()) >= self._next:
             self._next = now + PROGRESS_SECONDS
             text = self._latest or f"step {step.progress.step}"
-            self._connection.send(Progress(step.training.fraction_done(), text))
+            self._connection.send(TrialProgress(step.training.fraction_done(), text))
 
     def _scored(self, step: "Step", name: str, score: float, mode: str) -> None:
         self._count, self._latest = self._count + 1, f"{name} {number(score)}"
         if self._prunable and not step.final:
-            self._connection.send(Score(self._count, as_loss(score, mode)))
+            self._connection.send(TrialScore(self._count, as_loss(score, mode)))
             if self._connection.recv():
                 log.info("Pruned: other trials were better at this point.")
                 self._pruned = True
@@ -68,7 +69,3 @@ class Watcher:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count, self._pruned = state["count"], state["pruned"]
-
-
-def as_loss(score: float, mode: str) -> float:
-    return -score if mode == "max" else score

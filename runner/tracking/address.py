@@ -32,8 +32,3 @@ def sqlite_path(uri: str) -> Path | None:
     if uri.startswith(SQLITE) and name not in ("", ":memory:"):
         return Path(name).expanduser().resolve()
     return None
-
-
-def silence_telemetry() -> None:
-    """Call before importing MLflow. The user's own setting stands."""
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")

@@ -10,18 +10,10 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from runner.tracking.address import SQLITE, silence_telemetry, sqlite_path
+from runner.tracking.address import SQLITE, sqlite_path
+from runner.tracking.environment import prepare_for_delivery, silence_telemetry
 from runner.tracking.rounds import Rounds
 
-SETTINGS = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",  # For a hiccup. An outage is for later rounds.
-    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
-    "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "OPENBLAS_NUM_THREADS": "1",
-}
 # MLflow imports these if it finds them, and works without them, as mlflow-skinny does.
 UNNEEDED = ("numpy", "pandas", "polars", "pyarrow", "scipy", "flask", "IPython")
 
@@ -66,7 +58,7 @@ def work(rounds: Rounds) -> None:
 def import_mlflow(uri: str) -> None:
     """Import what this store needs with as little CPU time as can be: training wants it."""
     silence_telemetry()
-    os.environ.update(SETTINGS | os.environ)
+    prepare_for_delivery()
     hidden = UNNEEDED if uri.startswith((SQLITE, "http")) else ()  # A plugin may need them.
     gc.disable()
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from runner.errors import UserError
 from runner.store.secrets import masked
-from runner.tracking.address import silence_telemetry
+from runner.tracking.environment import silence_telemetry
 
 HOST = "127.0.0.1"
 USUAL_PORT = 5000
