@@ -69,20 +69,23 @@ def test_a_skipped_step_changes_neither_weights_nor_statistics(
     assert [value for _, value in points(tmp_path, "skipped_steps")] == [1]
 
 
-def test_a_deferred_verdict_freezes_the_weights_and_bars_saving(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-6), ("fp16", 1e-3)])
+def test_a_deferred_verdict_freezes_the_weights_and_bars_saving(
+    tmp_path, monkeypatch, precision, tolerance
+):
     monkeypatch.setattr(assembly, "Guard", Deferring)
     model = poisoned()
-    with pytest.raises(NonFinite, match="at step 3"):
-        fit(tmp_path, model=model, optimizer=SGD)
-    expected = without_third_batch(2)
-    assert_same_weights(
-        dict(model.named_parameters()), {k: expected[k] for k, _ in model.named_parameters()}, 1e-6
-    )
+    with pytest.raises(NonFinite, match="loss or gradient is not finite at step 3"):
+        fit(tmp_path, {"precision": precision}, model=model, optimizer=SGD)
+    expected, found = without_third_batch(2), dict(model.named_parameters())
+    assert_same_weights(found, {name: expected[name] for name in found}, tolerance)
     assert result(tmp_path)["last"] is None
 
 
+@pytest.mark.parametrize("guard", [Guard, Deferring])
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_gradient_that_is_never_finite_stops_the_run(tmp_path, precision):
+def test_a_gradient_that_is_never_finite_stops_the_run(tmp_path, monkeypatch, precision, guard):
+    monkeypatch.setattr(assembly, "Guard", guard)
     model = tagger()
     model.head.bias.register_hook(lambda gradient: gradient * torch.inf)
     with pytest.raises(NonFinite, match="gradient is not finite"):
@@ -90,7 +93,9 @@ def test_a_gradient_that_is_never_finite_stops_the_run(tmp_path, precision):
     assert_same_weights(model.state_dict(), tagger().state_dict())
 
 
-def test_routine_fp16_overflow_does_not_stop_the_run(tmp_path):
+@pytest.mark.parametrize("guard", [Guard, Deferring])
+def test_routine_fp16_overflow_does_not_stop_the_run(tmp_path, monkeypatch, guard):
+    monkeypatch.setattr(assembly, "Guard", guard)
     norms = []
 
     def task(model, batch):

@@ -79,21 +79,25 @@ class Update:
         self.weights_untouched = True
         values, loss = self.gradient.compute(share, self._scaler)
         if self._scaler:
+            if self._can_hold_back:
+                self._defer_through(self._scaler, loss, share)
             self._scaler.unscale_(self.optimizer)
         self._norm = None
         if self._clip_norm:
             shrink = (self._clip_norm / (self.gradient_norm() + 1e-6)).clamp(max=1)
             for gradient in self._gradients():
                 local(gradient).mul_(shrink)
-        if self._can_hold_back:
+        if not self._can_hold_back:
+            if not self._admitted(loss, share):
+                return {}
+        elif not self._scaler:
             fault = ~(loss + self.gradient_norm()).isfinite()
             self.optimizer.found_inf = self._guard.defer(fault, share.indices).float()  # type: ignore[attr-defined]
-        elif not self._admitted(loss, share):
-            return {}
         self.weights_untouched = False
         self._step(share)
         # Never from the first step: fused SGD fills its momentum then, even if held back.
-        if self._guard.defers and not self._scaler:
+        # Nor where skipped steps would each halve the scaler's scale.
+        if self._guard.defers and not (self._scaler and self._guard.skip):
             self._can_hold_back = getattr(self.optimizer, "_step_supports_amp_scaling", False)
         return values
 
@@ -105,6 +109,14 @@ class Update:
 
     def _gradients(self) -> list[Tensor]:
         return [gradient for p in self._parameters if (gradient := p.grad) is not None]
+
+    def _defer_through(self, scaler: Any, loss: Tensor, share: Share) -> None:
+        """The scaler holds back any step with a NaN in its gradient, so a fault puts one there."""
+        self._norm = None
+        beyond_scaling = ~self.gradient_norm().isfinite() & (scaler.scale(loss.new_ones(())) <= 1)
+        fault = self._guard.defer(~loss.isfinite() | beyond_scaling, share.indices)
+        for gradient in self._gradients()[:1]:
+            local(gradient).masked_fill_(fault, math.nan)
 
     def _admitted(self, loss: Any, share: Share) -> bool:
         if not math.isfinite(loss):
