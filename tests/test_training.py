@@ -33,6 +33,21 @@ def test_weights_equal_a_plain_loops(tmp_path, name, micro_batches):
     assert_same_weights(weights(tmp_path), expected, 2e-6)
 
 
+@pytest.mark.parametrize("micro_batches", [1, 3])
+def test_a_term_beside_the_loss_is_recorded_and_not_trained_on(tmp_path, micro_batches):
+    def task(model, batch):
+        return toys.Tagging()(model, batch) | {"loss/size": Mean(model.head.weight.sum(), 1)}
+
+    trainer = {"max_steps": 3, "micro_batches": micro_batches}
+    fit(tmp_path, trainer, task=task, optimizer=partial(runner.SGD, lr=0.1))
+    model = tagger()
+    expected = plain_loop(
+        model, toys.load()["train"], torch.optim.SGD(model.parameters(), 0.1), 3, 8
+    )
+    assert_same_weights(weights(tmp_path), expected, 2e-6)
+    assert points(tmp_path, "val/loss/size")
+
+
 def test_groups_and_frozen_parts_through_the_command(project):
     project.run(
         "experiment=tags",

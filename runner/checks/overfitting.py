@@ -11,7 +11,7 @@ from runner.checks.subject import Subject
 from runner.engine.fused import Adam
 from runner.engine.nonfinite import NonFinite
 from runner.errors import listed
-from runner.metrics.tally import Tally, is_loss
+from runner.metrics.tally import Tally, loss_terms
 
 CHECK = "learning"
 OTHER_RATES = (1e-3, 1e-2)
@@ -55,7 +55,7 @@ def _losses(
         except NonFinite:
             losses.append(math.nan)
             break
-        tally.add({name: value for name, value in mine.items() if is_loss(name)})
+        tally.add(loss_terms(mine))
         pooled = Tally()
         for values in subject.world.gather(tally.values):
             pooled.add(values)

@@ -23,7 +23,7 @@ from runner.engine.nonfinite import NonFinite
 from runner.engine.settings import Checkpoints
 from runner.engine.training import Training
 from runner.errors import UserError, listed
-from runner.metrics.tally import Tally, flattened, is_loss
+from runner.metrics.tally import Tally, flattened, loss_terms
 from runner.store.checkpoint import Checkpoint, Weights
 from runner.store.folder import RunFolder
 
@@ -129,7 +129,7 @@ class _RoundTrip:
         for call in trace.calls:
             for path, value in leaves(call.output, label(call.name)):
                 seen.setdefault(path, value)
-        return seen | {n: float(v.total) for n, v in tally.values.items() if is_loss(n)}  # type: ignore[attr-defined]
+        return seen | {name: float(term.total) for name, term in loss_terms(tally.values).items()}
 
     def _trained_on(self, training: Training) -> Seen:
         _advance(training, STEPS_AFTER)

@@ -11,7 +11,7 @@ from runner.engine.learner import Learner, Task
 from runner.engine.world.shards import is_sharded, laid_out_like, local
 from runner.errors import UserError, listed
 from runner.metrics.mean import Mean
-from runner.metrics.tally import Metric, Tally, flattened, is_loss
+from runner.metrics.tally import Metric, Tally, flattened, loss_terms
 
 Values = dict[str, Metric]
 
@@ -124,7 +124,7 @@ def _form(gradient: Tensor | None) -> tuple[bool, bool]:
 
 
 def _terms(values: Values) -> dict[str, Mean]:
-    terms: dict[str, Any] = {name: value for name, value in values.items() if is_loss(name)}
+    terms = loss_terms(values)
     if not terms:
         raise UserError(
             f"The task returned no loss, only {listed(values) or 'nothing'}. "

@@ -1,6 +1,7 @@
 """Pooling what a task returns, over batches and over processes."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any, Protocol, Self
 
@@ -48,8 +49,11 @@ def flattened(returned: Any) -> dict[str, Metric]:
     return values
 
 
-def is_loss(name: str) -> bool:
-    return name == "loss" or name.startswith("loss/")
+def loss_terms(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values whose sum is the loss. Beside `loss` itself, a `loss/<name>` is only recorded."""
+    if "loss" in values:
+        return {"loss": values["loss"]}
+    return {name: value for name, value in values.items() if name.startswith("loss/")}
 
 
 def detached(value: Any) -> Any:
@@ -98,10 +102,10 @@ class Tally:
     def compute(self, prefix: str = "") -> dict[str, Score]:
         """The scores, as `<prefix><name>`. A loss of several terms also gives their sum."""
         scores: dict[str, Score] = {}
-        terms: list[Any] = [value for name, value in self.values.items() if is_loss(name)]
-        if terms and "loss" not in self.values:
+        if "loss" not in self.values and (terms := loss_terms(self.values).values()):
             # A term that counted nothing adds nothing to the gradient either.
-            scores[prefix + "loss"] = float(sum(term.compute() for term in terms if term.count))
+            counted = [term.compute() for term in terms if getattr(term, "count", True)]
+            scores[prefix + "loss"] = float(sum(counted)) if counted else math.nan
         for name, value in self.values.items():
             scores |= scores_of(prefix + name, value.compute())
         return scores
