@@ -11,7 +11,19 @@ import torch
 from sklearn import metrics as reference
 
 from runner.errors import UserError
-from runner.metrics import F1, MAE, R2, RMSE, Accuracy, Confusion, Gathered, Precision, Recall
+from runner.metrics import (
+    F1,
+    MAE,
+    R2,
+    RMSE,
+    Accuracy,
+    Confusion,
+    Gathered,
+    Mean,
+    Precision,
+    Recall,
+    Tally,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
 seeds = pytest.mark.parametrize("seed", range(8))
@@ -54,6 +66,30 @@ def test_classification_equals_scikit_learn(seed, classes):
         assert found == pytest.approx(expected[:3], abs=1e-12)
     matrix = reference.confusion_matrix(true, predicted, labels=range(classes))
     assert ours(Confusion).cells == [[t, p, matrix[t, p]] for t, p in np.argwhere(matrix)]
+
+
+def test_top_k_ranks_ties_as_argmax_does():
+    random = np.random.RandomState(0)
+    scores, labels = random.randint(0, 3, (200, 40)).astype(float), random.randint(0, 40, 200)
+    highest = np.argsort(-scores, kind="stable")
+    for k in (1, 2, 5):
+        expected = (highest[:, :k] == labels[:, None]).any(1).mean()
+        assert pooled(Accuracy, random, scores, labels, k=k) == expected
+    assert Accuracy(torch.full((2, 9), math.nan), torch.tensor([7, 8]), k=2).compute() == 0
+    assert Accuracy(torch.zeros(2, 3), torch.tensor([-1, 3]), k=3).compute() == 0
+
+
+def test_label_names_may_be_an_array():
+    matrix = Confusion(torch.eye(2), torch.arange(2), label_names=np.array(["a", "b"])).compute()
+    assert matrix.labels == ["a", "b"]
+
+
+def test_a_loss_whose_terms_counted_nothing_has_no_score():
+    tally = Tally()
+    tally.add({"loss/a": Mean(0.0, 0), "loss/b": Mean(0.0, 0)})
+    assert math.isnan(tally.compute()["loss"])
+    tally.add({"loss/a": Mean(6.0, 2), "loss/c": MAE(torch.ones(1), torch.zeros(1))})
+    assert tally.compute()["loss"] == 4
 
 
 def test_a_million_classes_need_no_square_matrix():
@@ -125,6 +161,9 @@ def test_gathered_copies_each_row_only_a_few_times(monkeypatch):
     [
         (lambda: Accuracy(torch.zeros(3), torch.zeros(3).long()), "do not fit"),
         (lambda: Accuracy(torch.zeros(3, 1), torch.zeros(3, 1).long()), "do not fit"),
+        (lambda: Accuracy(torch.ones(3, 1), torch.ones(3).long()), "one logit"),
+        (lambda: Accuracy(torch.eye(2), torch.tensor([0, -100])), "ignore_index=-100"),
+        (lambda: F1(torch.eye(2), torch.tensor([0.0, 0.9])), "fractions"),
         (lambda: F1(torch.tensor([0]), torch.tensor([0])), "num_classes"),
         (lambda: F1(torch.zeros(1, 3), torch.tensor([3])), "needs 4 classes"),
         (lambda: F1(torch.zeros(1, 3), torch.tensor([0]), average="marco"), "macro"),

@@ -3,6 +3,7 @@ from functools import reduce
 from operator import add
 
 import jiwer
+import numpy as np
 import pytest
 import sacrebleu
 
@@ -47,6 +48,11 @@ def test_scores_equal_sacrebleus_on_the_whole_corpus(ours, theirs, lowercase, si
 def test_error_rates_equal_jiwers_on_the_whole_corpus(ours, theirs, size):
     outputs, references = corpus()
     assert pooled(ours, size) == theirs(references, outputs)
+
+
+@pytest.mark.parametrize("metric", [BLEU, WordErrorRate])
+def test_texts_may_be_arrays(metric):
+    assert metric(*map(np.array, corpus())).compute() == metric(*corpus()).compute()
 
 
 @pytest.mark.parametrize("metric", [BLEU, WordErrorRate])

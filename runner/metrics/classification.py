@@ -21,21 +21,27 @@ from runner.metrics.mean import Mean
 
 AVERAGES = ("macro", "micro", "weighted", "binary")
 MOST_DENSE_CLASSES = 256
+USUAL_PADDING = -100  # torch's losses leave it out unasked, so it is easily forgotten.
 
 
 class Accuracy(Averaged):
-    """The share of labels that are among the `k` highest scores."""
+    """The share of labels that are among the `k` highest scores. Lower ids win ties."""
 
     mode = "max"
 
     def __init__(
         self, outputs: Tensor, labels: Tensor, *, k: int = 1, ignore_index: int | None = None
     ) -> None:
+        labels = _whole(labels)
+        if ignore_index != USUAL_PADDING and not labels.is_cuda and USUAL_PADDING in labels:
+            raise UserError(
+                f"Accuracy found the label {USUAL_PADDING}, and would count it as a mistake. "
+                f"If it marks what should not be scored, set ignore_index={USUAL_PADDING}."
+            )
         if k == 1:
             right = _predicted(outputs, labels) == labels
         elif k > 1 and outputs.shape[:-1] == labels.shape:
-            best = outputs.topk(min(k, outputs.shape[-1])).indices
-            right = (best == labels.unsqueeze(-1)).any(-1)
+            right = _among_highest(outputs, labels, k)
         else:
             raise UserError(f"Accuracy with k={k} needs k above 0 and a score for each class.")
         if ignore_index is None:
@@ -138,7 +144,7 @@ class Confusion:
             counted = self.counts.compute()
         else:
             counted = enumerate(self.counts.tolist())
-        names = list(self.label_names or ())
+        names = [] if self.label_names is None else list(self.label_names)
         return Matrix(
             [str(name) for name in (*names, *range(len(names), self.classes))],
             [
@@ -156,6 +162,12 @@ def _counted(cells: Tensor) -> list[tuple[int, int]]:
 
 def _predicted(outputs: Tensor, labels: Tensor) -> Tensor:
     if outputs.ndim == labels.ndim + 1 and outputs.shape[:-1] == labels.shape:
+        if outputs.shape[-1] == 1:
+            raise UserError(
+                f"Outputs of shape {tuple(outputs.shape)} are scores for one class, which would "
+                "always be the one predicted. For one logit give (logits[..., 0] > 0).long(), "
+                "and for a column of ids give ids[..., 0]."
+            )
         return outputs.argmax(-1)
     if outputs.shape == labels.shape and not outputs.is_floating_point():
         return outputs
@@ -166,11 +178,30 @@ def _predicted(outputs: Tensor, labels: Tensor) -> Tensor:
     )
 
 
+def _among_highest(scores: Tensor, labels: Tensor, k: int) -> Tensor:
+    """Ties and NaN rank as in `argmax`. How `topk` ranks them is not defined."""
+    scores = scores.detach().nan_to_num(math.inf, math.inf, -math.inf)
+    ids = torch.arange(scores.shape[-1], device=scores.device)
+    label = labels.clamp(0, len(ids) - 1).unsqueeze(-1)
+    own = scores.gather(-1, label)
+    ahead = torch.where(ids < label, scores >= own, scores > own).sum(-1)
+    return (ahead < k) & (label.squeeze(-1) == labels)
+
+
+def _whole(labels: Tensor) -> Tensor:
+    if labels.is_floating_point() and not labels.is_cuda and labels.frac().any():
+        raise UserError(
+            "The labels have fractions, so they are not class ids. Round them, or for a "
+            "probability for each class give labels.argmax(-1)."
+        )
+    return labels.long()
+
+
 def _pairs(
     outputs: Tensor, labels: Tensor, classes: int | None, ignore_index: int | None
 ) -> tuple[int, Tensor, Tensor]:
     """The number of classes, then flat true and predicted ids; that number marks ignored places."""
-    true, predicted = labels.flatten().long(), _predicted(outputs, labels).flatten().long()
+    true, predicted = _whole(labels).flatten(), _predicted(outputs, labels).flatten().long()
     if classes is None:
         if outputs.shape == labels.shape:
             raise UserError("Predicted ids do not show how many classes exist. Pass num_classes.")

@@ -22,7 +22,7 @@ class _SacreScore:
         self.lowercase = lowercase
         scorer = self._scorer()
         # sacrebleu's public methods give chrF's score only, not the counts that add.
-        sentences = scorer._extract_corpus_statistics(outputs, [references]) if outputs else []
+        sentences = scorer._extract_corpus_statistics(outputs, [references]) if len(outputs) else []
         self.counts = [sum(column) for column in zip(*sentences, strict=True)]
 
     def __add__(self, other: Self) -> Self:
@@ -67,7 +67,7 @@ class _ErrorRate(Averaged):
         import jiwer
 
         _check(outputs, references)
-        if not outputs:
+        if not len(outputs):
             self.mean = Mean(0, 0)
             return
         texts = ([t.lower() if lowercase else t for t in side] for side in (references, outputs))
