@@ -9,7 +9,7 @@ from runner.batching import Collator
 from runner.datasets import Conllu, LabelledText, ParallelText, PlainText
 from runner.metrics import Tally
 from runner.models import LanguageModel, Tagger, TextClassifier, Translator
-from runner.models.transformer import Dropout
+from runner.models.dropout import Dropout
 from runner.tasks import Classification, LanguageModelling, Tagging, Translation
 from runner.tasks.decoding import beam_search
 
@@ -91,6 +91,18 @@ def test_every_parameter_gets_a_gradient(job):
     data, model, task = job
     task(model.train(), batches(data["val"], 8)[0])["loss"].total.backward()
     assert [name for name, weight in model.named_parameters() if not weight.grad.any()] == []
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_tagger_runs_in_16_bits(tmp_path, dtype):
+    data, model, task = tagging(tmp_path)
+    batch = batches(data["val"], 8)[0]
+    expected = task(model.eval(), batch)["loss"].compute()
+    with torch.autocast("cpu", dtype):
+        loss = task(model, batch)["loss"]
+    loss.total.backward()
+    assert loss.compute() == pytest.approx(expected, rel=1e-2)
+    assert model.context.onward.weight_hh_l0.grad.any()
 
 
 def test_language_modelling_counts_real_tokens_that_are_not_masked_labels(tmp_path):

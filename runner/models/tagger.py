@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from runner.models.transformer import Dropout
+from runner.models.dropout import Dropout
+from runner.models.transformer import token_embedding
 
 
 class Spelling(nn.Module):
@@ -30,6 +31,10 @@ class BothWays(nn.Module):
         self.backward = nn.LSTM(inputs, hidden, batch_first=True)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        if x.is_cpu and x.dtype == torch.float32 and torch.is_autocast_enabled("cpu"):
+            # torch chooses oneDNN's LSTM by the input's type, before autocast has lowered it.
+            # That raises on a CPU for which oneDNN has no 16-bit one.
+            x = x.to(torch.get_autocast_dtype("cpu"))
         places = torch.arange(x.shape[1], device=x.device)
         flipped = torch.where(mask, mask.sum(1, keepdim=True) - 1 - places, places)
         rows = torch.arange(len(x), device=x.device)[:, None]
@@ -53,8 +58,7 @@ class Tagger(nn.Module):
         dropout: float,
     ) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(vocabulary_size, word_width)
-        nn.init.normal_(self.embedding.weight, std=word_width**-0.5)
+        self.embedding = token_embedding(vocabulary_size, word_width)
         self.spelling = Spelling(alphabet_size, character_width, filters)
         self.context = BothWays(word_width + filters, hidden)
         self.dropout = Dropout(dropout)

@@ -2,7 +2,8 @@
 
 from torch import Tensor, nn
 
-from runner.models.transformer import Block, Dropout, token_embedding
+from runner.models.dropout import Dropout
+from runner.models.transformer import Block, token_embedding
 
 
 class TextClassifier(nn.Module):

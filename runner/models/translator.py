@@ -3,7 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner.models.transformer import Block, Cache, Dropout, token_embedding
+from runner.models.dropout import Dropout
+from runner.models.transformer import Block, Cache, token_embedding
 
 
 class Translator(nn.Module):
