@@ -7,6 +7,7 @@ import re
 import runpy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from torch import nn
 
 import runner
 from runner import Mean, UserError, checks
+from runner.metrics import Gathered
 
 toys = runpy.run_path(str(ROOT / "tests/project/toys.py"))
 DATA = toys["load"]()
@@ -87,6 +89,66 @@ def test_faults_in_the_task(fault, what):
     first, _ = failure(checks.batch_consistency, Net, Classify(fault))
     assert f"{first.what} {first.where}".strip() == what
     assert re.fullmatch(r"examples? \d+(, \d+)? of val", first.example)
+
+
+@pytest.mark.parametrize("fault", ["own_generator", "kept_state"])
+def test_a_model_that_moves_by_itself_is_not_excused_as_rounding(fault):
+    class Moves(Net):
+        def __init__(self):
+            super().__init__()
+            self.draws, self.passes = np.random.default_rng(0), 0
+
+        def forward(self, tokens, mask):
+            self.passes += 1
+            shift = self.passes if fault == "kept_state" else self.draws.normal()
+            return super().forward(tokens, mask)["logits"] + shift
+
+    first, _ = failure(checks.batch_consistency, Moves)
+    assert "another result each time" in first.note
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda length, scores: {"length": length, "confidence": scores.max().item()},
+        lambda length, scores: [scores.max().item()] * length,
+        lambda length, scores: torch.tensor([10**6, 10**6 + length]),
+    ],
+)
+def test_what_is_exact_in_a_prediction_must_be_equal(result):
+    class Predicts(Classify):
+        def predict(self, model, batch):
+            lengths = (batch["tokens_mask"] | bool(self.fault)).sum(1).tolist()
+            return list(map(result, lengths, self.logits(model, batch)))
+
+    checks.batch_consistency(Net, Predicts(), DATA)
+    assert failure(checks.batch_consistency, Net, Predicts("padded"))[0].what == "predictions"
+
+
+class Gathering(Classify):
+    def __init__(self, function, fault=None):
+        self.function, self.fault = function, fault
+
+    def evaluate(self, model, batch):
+        scores = self.logits(model, batch).softmax(0 if self.fault else 1)
+        return {"all": Gathered(self.function, batch["tags"][:, 0], scores)}
+
+
+def test_each_score_in_a_mapping_is_compared():
+    def several(labels, scores):
+        return {"first": scores[:, 0].mean().item(), "second": scores[:, 1].mean().item()}
+
+    report = checks.batch_consistency(Net, Gathering(several), DATA)
+    assert {finding.status for finding in report.findings} == {"ok"}
+    assert failure(checks.batch_consistency, Net, Gathering(several, True))[0].where == "all/first"
+
+
+def test_a_metric_that_needs_more_examples_is_reported_as_not_run():
+    def auroc(labels, scores):
+        raise ValueError("Number of classes in y_true not equal to the number of columns")
+
+    report = checks.batch_consistency(Net, Gathering(auroc), DATA)
+    assert [f.where for f in report.findings if f.status == "skipped"] == ["all"]
 
 
 class Grids:

@@ -101,7 +101,7 @@ def _copied(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()  # A later layer may work in place.
 
 
-def opened(value: Any, convert: Callable[[Tensor], Tensor] = _copied, depth: int = DEEPEST) -> Any:
+def opened(value: Any, convert: Callable[[Tensor], Any] = _copied, depth: int = DEEPEST) -> Any:
     """Any output as dicts and lists of dense tensors and plain values."""
     if isinstance(value, PackedSequence):
         value = pad_packed_sequence(value, batch_first=True)[0]
