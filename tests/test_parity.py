@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 from runner import UserError, checks
 from runner.checks import relative_error
 from runner.models import CNN
+from runner.models.tagger import BothWays
 from runner.tasks import Classification
 
 ROWS = {"inputs": [12, 8]}
@@ -192,6 +193,15 @@ def test_the_shipped_pairs_really_differ_and_pass():
     }
     assert 0 < errors["onednn"] < 1e-4 < errors["bf16"]
     assert errors["channels_last"] < 1e-4
+
+
+def test_bf16_is_left_out_only_for_an_lstm_that_torch_cannot_run():
+    def sentences():
+        return torch.randn(2, 3, 4), torch.ones(2, 3, dtype=torch.bool)
+
+    quick = {"pairs": ["onednn", "bf16"], "rounds": 1, "updates": 0, "modes": "training"}
+    assert "bf16" in checks.shipped_pairs(BothWays(4, 4), inputs=sentences, **quick).speed
+    checks.shipped_pairs(nn.LSTM(4, 4), inputs=[2, 3, 4], **quick)  # Passes, or is not run.
 
 
 def test_a_layer_that_assumes_its_memory_layout():

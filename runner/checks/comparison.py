@@ -8,12 +8,13 @@ copies, and give a `Report` or raise `CheckFailed`, an `AssertionError`. Options
 `ParitySettings`, a trainer's and batching's, and `split`, `optimizer` and `seed`.
 """
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
-from runner.checks.contest import Contest, calls_of
+from runner.checks.contest import Contest
 from runner.checks.feeds import at_random, from_dataset, towards_noise
 from runner.checks.given import built, experiment_of, sorted_options
 from runner.checks.layouts import layout_of
@@ -21,7 +22,7 @@ from runner.checks.measure import coarsest
 from runner.checks.pairs import Way, reason_to_skip, ways
 from runner.checks.report import Finding, Report
 from runner.checks.settings import ParitySettings
-from runner.checks.side import Side, copy_of, without_dropout
+from runner.checks.side import Side
 from runner.checks.subject import strictly
 from runner.engine.assembly import Experiment
 from runner.engine.settings import TrainerSettings
@@ -90,7 +91,7 @@ class Comparison:
                 plain.learner.call(towards_noise, self._shares[0].parts[0])  # For lazy layers.
             if experiment.initialise:
                 experiment.initialise(plain.learner)
-            self._calls = calls_of(plain, self._shares[0])
+            self._calls = {case.name: case.inputs for case in plain.cases(self._shares[0])}
         self._device = str(plain.learner.world.device)
         if not self._calls:
             raise UserError("The task calls no layer or method of the model. Give parity.inputs.")
@@ -102,9 +103,9 @@ class Comparison:
             return Report([Finding(pair, "", "skipped", note=reason)])
         first, second = [Way(self._device)] * 2 if pair == OWN_PAIR else ways(pair, self._device)
         layout = layout_of(options.layout if pair == OWN_PAIR else None)
-        mine, theirs = copy_of(self.experiment), copy_of(self.experiment, options.candidate)
+        mine, theirs = _copy_of(self.experiment), _copy_of(self.experiment, options.candidate)
         for each in () if options.dropout else (mine, theirs):
-            without_dropout(each.model)
+            _without_dropout(each.model)
         own_type = coarsest(model.parameters())
         cast = coarsest(theirs.model.parameters(), own_type)
         reference = Side(mine, self.settings, first)
@@ -116,3 +117,20 @@ class Comparison:
             None if cast == own_type else cast,
         )
         return Contest(pair, reference, candidate, layout, options).report(self._shares)
+
+
+def _without_dropout(model: nn.Module) -> None:
+    """Two implementations need not draw the same masks."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            is_rate = "drop" in name or (name == "p" and "drop" in type(module).__name__.lower())
+            if is_rate and isinstance(value, float):
+                setattr(module, name, 0.0)
+
+
+def _copy_of(experiment: Experiment, model: nn.Module | None = None) -> Experiment:
+    """With a model and a task of its own. Only a task that holds weights is copied in depth."""
+    task, model = experiment.task, copy.deepcopy(experiment.model if model is None else model)
+    holds = any(isinstance(v, nn.Module) for v in (task, *getattr(task, "__dict__", {}).values()))
+    shared = {id(experiment.model): model, id(experiment.dataset): experiment.dataset}
+    return replace(experiment, model=model, task=copy.deepcopy(task, shared) if holds else task)

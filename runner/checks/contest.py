@@ -5,40 +5,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from runner.batching.deal import Share
-from runner.batching.seeding import derive
 from runner.checks.layouts import Layout, Renamed
 from runner.checks.measure import coarsest, worst_elements
+from runner.checks.places import example_of, placed
 from runner.checks.report import Finding, Report, worst_of_each
 from runner.checks.rounding import judged
 from runner.checks.settings import ParitySettings
-from runner.checks.side import (
-    INPUT_GRADIENT,
-    OUTPUT,
-    Case,
-    Results,
-    Side,
-    named_by_reference,
-)
-from runner.checks.tracing import Call, Trace, label, paired
+from runner.checks.side import INPUT_GRADIENT, OUTPUT, Case, Results, Side, named_by_reference
+from runner.checks.timing import speed_ratio
+from runner.checks.tracing import paired
 from runner.engine.nonfinite import NonFinite
 from runner.errors import UserError, headline
-from runner.store.state import map_tensors
-
-MOST_TIMINGS, TIMING_SECONDS = 20, 0.3
-
-
-def calls_of(side: Side, share: Share, inner: bool = False) -> list[Call]:
-    """What the task gives the model for a batch."""
-    learner = side.learner
-    trace = Trace(side.model, inner, inputs=True, outputs=False)
-    with learner.undisturbed(), torch.no_grad(), side.way.context(), trace:
-        learner.reseed("calls")
-        learner.call(learner.task, share.parts[0])
-    return trace.calls
 
 
 @dataclass
@@ -62,7 +42,7 @@ class Contest:
                 enumerate(shares[: self.options.rounds], 1), self.options.modes
             ):
                 self._synchronise(mode)
-                cases = self._cases(calls_of(self.reference, share), number)
+                cases = self.reference.cases(share, number)
                 found = [f for case in cases for f in self._passes(case, mode, number, share)]
                 findings += found
                 failed = any(finding.status == "failed" for finding in found)
@@ -70,7 +50,9 @@ class Contest:
                 if not self.candidate.way.compile and (number == 1 or (failed and not located)):
                     layers += self._layers(share, mode, number, found)
                 if number == self.options.rounds:
-                    speed[mode] = self._speed(cases, gradients=mode == "training")
+                    speed[mode] = speed_ratio(
+                        self.reference, self.candidate, cases, gradients=mode == "training"
+                    )
             findings += self._updates(shares[: self.options.updates])
         except _Raised as raised:
             findings.append(Finding(self.name, "the candidate", "failed", note=str(raised)))
@@ -99,12 +81,6 @@ class Contest:
             Finding.of(v, self.name, what, where=k) for k, v in verdicts.items() if not v.passed
         ]
         return failures or [Finding(self.name, what, "ok")]
-
-    def _cases(self, calls: list[Call], number: int) -> list[Case]:
-        """The first call of each layer or method."""
-        first = {call.name: call for call in reversed(calls)}
-        seed = derive(self.reference.experiment.seed, "round", number)
-        return [Case(c.name, c.inputs, seed) for c in calls if first[c.name] is c]
 
     def _passes(
         self, case: Case, mode: str, number: int, share: Share, twin: str | None = None
@@ -141,8 +117,8 @@ class Contest:
             drift = self._drift_in(pairs)
             self._drift = max(self._drift, drift)
             for finding, key in self._judge(pairs, again, drift):
-                finding.mode, finding.example = mode, _example(number, share, key[0], pairs[key])
-                findings.append(_placed(finding, *key, case.name, layer))
+                finding.mode, finding.example = mode, example_of(number, share, key[0], pairs[key])
+                findings.append(placed(finding, *key, case.name, layer))
         return findings
 
     def _drift_in(self, pairs: dict[Any, Any]) -> float:
@@ -168,8 +144,8 @@ class Contest:
         failed = {finding.what for finding in whole if finding.status == "failed"}
         mine, theirs = (dict(s.model.named_modules()) for s in (self.reference, self.candidate))
         rename = self.layout.name_in_candidate if isinstance(self.layout, Renamed) else str
-        cases = self._cases(calls_of(self.reference, share, inner=True), number)
-        cases = [c for c in cases if c.name in mine and rename(c.name) in theirs and _is_plain(c)]
+        cases = self.reference.cases(share, number, inner=True)
+        cases = [c for c in cases if c.name in mine and rename(c.name) in theirs and c.is_plain()]
         findings: list[Finding] = []
         for case in sorted(cases, key=lambda case: _is_block(mine[case.name])):
             located = any(finding.status == "failed" for finding in findings)
@@ -202,19 +178,6 @@ class Contest:
             )
         ]
 
-    def _speed(self, cases: list[Case], gradients: bool) -> float:
-        """From each side's best time. They take turns, so that both meet the same load."""
-        times: list[list[float]] = []
-        while len(times) < MOST_TIMINGS and sum(map(sum, times)) < TIMING_SECONDS:
-            times.append([0.0, 0.0])
-            for (place, side), case in itertools.product(
-                enumerate([self.reference, self.candidate]), cases
-            ):
-                side.run(case, gradients)
-                times[-1][place] += side.seconds
-        slow, fast = map(min, zip(*times, strict=True))
-        return slow / fast
-
 
 class _Raised(Exception):
     """The candidate raised where the reference did not."""
@@ -227,37 +190,5 @@ def _guarded(work: Callable[[], Results]) -> Results:
         raise _Raised(f"it raises {headline(error)[:400]}") from error
 
 
-def _placed(finding: Finding, quantity: str, key: str, called: str, layer: str | None) -> Finding:
-    """Name the tensor as the user knows it, and choose its row in the table."""
-    if quantity == OUTPUT:
-        finding.where, finding.layer = label(called) + key, layer or ""
-    elif quantity == INPUT_GRADIENT:
-        finding.where, finding.layer = f"{label(called)}, argument {key}", layer or ""
-    else:
-        finding.where = f"{layer}.{key}" if layer else key
-        finding.layer = finding.where.rpartition(".")[0]
-    if layer:
-        finding.what = f"layer's own {quantity}"
-    return finding
-
-
-def _example(number: int, share: Share, quantity: str, pair: tuple[Any, Any]) -> str:
-    """The round, and the example that holds the worst element where rows are examples."""
-    rows = getattr(pair[0], "shape", ())[:1]
-    if quantity in (OUTPUT, INPUT_GRADIENT) and rows and (worst := worst_elements(*pair, 1)):
-        row = worst[0]["index"][0]
-        if rows[0] == len(share.indices):
-            return f"round {number}, example {share.indices[row]}"
-        return f"round {number}, row {row}"
-    return f"round {number}"
-
-
 def _is_block(module: nn.Module) -> bool:
     return any(True for _ in module.children()) and not isinstance(module, nn.MultiheadAttention)
-
-
-def _is_plain(case: Case) -> bool:
-    """Whether its inputs can be given twice. A cache, say, is changed by the first use."""
-    others: list[Any] = []
-    map_tensors(lambda tensor: tensor, case.inputs, others.append)
-    return all(value is None or isinstance(value, bool | int | float | str) for value in others)

@@ -1,17 +1,20 @@
 """The shipped pairs of implementations, and why one may not apply."""
 
+import copy
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from runner.checks.measure import coarsest
-from runner.checks.tracing import FORWARD, Call, leaves, opened
+from runner.checks.tracing import FORWARD, leaves, opened
 
 
 @dataclass(frozen=True)
@@ -41,20 +44,21 @@ def ways(pair: str, device: str) -> tuple[Way, Way]:
     }[pair]
 
 
-def reason_to_skip(pair: str, device: str, model: nn.Module, calls: list[Call]) -> str | None:
+def reason_to_skip(pair: str, device: str, model: nn.Module, calls: dict[str, Any]) -> str | None:
+    """`calls` holds the inputs of each method or layer that the task calls."""
     if pair == "onednn" and not torch.backends.mkldnn.is_available():
         return "this build of torch has no oneDNN"
     if pair == "gpu" and not torch.accelerator.is_available():
         return "torch finds no GPU here"
     if pair == "bf16" and coarsest(model.parameters()) != torch.float32:
         return "the model's weights are not in float32"
-    if pair == "bf16" and device == "cpu" and _lacks_bf16_lstm(model):
-        return "torch cannot run an LSTM under bf16 autocast on this CPU"
+    if pair == "bf16" and device == "cpu" and _lacks_bf16_lstm(model, calls):
+        return "under autocast on this CPU, torch's LSTM needs its input cast to bfloat16"
     if pair == "channels_last":
-        inputs = (value for _, value in leaves(opened([call.inputs for call in calls])))
+        inputs = (value for _, value in leaves(opened(calls)))
         if not any(_is_image(tensor) for tensor in (*model.parameters(), *inputs)):
             return "no weight or input has the four or five axes of an image"
-    if pair == "compile" and not any(call.name == FORWARD for call in calls):
+    if pair == "compile" and FORWARD not in calls:
         return "the task never calls the model's forward, which is all that is compiled"
     compiler = os.environ.get("CXX", "c++")
     if pair == "compile" and device == "cpu" and not shutil.which(compiler):
@@ -62,14 +66,16 @@ def reason_to_skip(pair: str, device: str, model: nn.Module, calls: list[Call]) 
     return None
 
 
-def _lacks_bf16_lstm(model: nn.Module) -> bool:
+def _lacks_bf16_lstm(model: nn.Module, calls: dict[str, Any]) -> bool:
     if not any(isinstance(module, nn.LSTM) for module in model.modules()):
         return False
+    model, calls = copy.deepcopy((model, calls))
     try:
         with torch.autocast("cpu", torch.bfloat16):
-            nn.LSTM(4, 4)(torch.zeros(2, 2, 4))
-    except RuntimeError:
-        return True
+            for name, (args, kwargs) in calls.items():
+                attrgetter(name)(model)(*args, **kwargs)
+    except Exception as error:  # Any other is for the comparison to report.
+        return "primitive descriptor for the LSTM" in str(error)
     return False
 
 

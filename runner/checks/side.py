@@ -1,6 +1,5 @@
 """One of two implementations, and a pass through it."""
 
-import copy
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ from runner.checks.layouts import State
 from runner.checks.measure import coarsest, is_inexact
 from runner.checks.pairs import Way
 from runner.checks.subject import updater
-from runner.checks.tracing import FORWARD, leaves, opened
+from runner.checks.tracing import FORWARD, Trace, leaves, opened
 from runner.engine.assembly import Experiment
 from runner.engine.learner import AUTOCAST, Learner, keeping
 from runner.engine.settings import TrainerSettings
@@ -49,6 +48,12 @@ class Case:
             generator = torch.Generator().manual_seed(derive(self.seed, path))
             self._upstream[key] = torch.randn(output.shape, generator=generator)
         return self._upstream[key].to(output)
+
+    def is_plain(self) -> bool:
+        """Whether its inputs can be given twice. A cache, say, is changed by the first use."""
+        others: list[Any] = []
+        map_tensors(lambda tensor: tensor, self.inputs, others.append)
+        return all(each is None or isinstance(each, bool | int | float | str) for each in others)
 
 
 class Side:
@@ -85,6 +90,16 @@ class Side:
 
     def state(self) -> State:
         return dict(self.to_reference(snapshot(self.model.state_dict())))
+
+    def cases(self, share: Share, number: int = 0, inner: bool = False) -> list[Case]:
+        """For a numbered round: the task's first call of each method or, if `inner`, layer too."""
+        learner, trace = self.learner, Trace(self.model, inner, inputs=True, outputs=False)
+        with learner.undisturbed(), torch.no_grad(), self.way.context(), trace:
+            learner.reseed("calls")
+            learner.call(learner.task, share.parts[0])
+        first = {call.name: call for call in reversed(trace.calls)}
+        seed = derive(self.experiment.seed, "round", number)
+        return [Case(c.name, c.inputs, seed) for c in trace.calls if first[c.name] is c]
 
     def run(self, case: Case, gradients: bool, layer: str | None = None) -> Results:
         """A pass through the model or, under this side's name for it, through one layer."""
@@ -156,23 +171,6 @@ def named_by_reference(results: Results, owner: nn.Module, gradients: bool) -> R
         elif gradients and live[key].requires_grad:
             named[WEIGHT_GRADIENT, key] = value
     return named
-
-
-def without_dropout(model: nn.Module) -> None:
-    """Two implementations need not draw the same masks."""
-    for module in model.modules():
-        for name, value in vars(module).items():
-            is_rate = "drop" in name or (name == "p" and "drop" in type(module).__name__.lower())
-            if is_rate and isinstance(value, float):
-                setattr(module, name, 0.0)
-
-
-def copy_of(experiment: Experiment, model: nn.Module | None = None) -> Experiment:
-    """With a model and a task of its own. Only a task that holds weights is copied in depth."""
-    task, model = experiment.task, copy.deepcopy(experiment.model if model is None else model)
-    holds = any(isinstance(v, nn.Module) for v in (task, *getattr(task, "__dict__", {}).values()))
-    shared = {id(experiment.model): model, id(experiment.dataset): experiment.dataset}
-    return replace(experiment, model=model, task=copy.deepcopy(task, shared) if holds else task)
 
 
 def _gradient(x: Tensor) -> Tensor:

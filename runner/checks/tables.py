@@ -1,7 +1,7 @@
 """Reports as tables in the terminal."""
 
 from runner.checks.report import Finding, Report, worst_lines
-from runner.checks.side import QUANTITIES
+from runner.checks.side import OUTPUT, QUANTITIES
 from runner.terminal import log, show_table
 
 RESULTS = {"ok": "ok", "rounding": "ok*", "failed": "FAILED", "skipped": "not run"}
@@ -45,7 +45,7 @@ def show_pairs(report: Report) -> None:
     for pair, findings in report.by_check().items():
         worst, speeds = _worst(findings), report.speed.get(pair, {}).items()
         speed = ", ".join(f"{ratio:.2f}x in {mode}" for mode, ratio in speeds)
-        outputs = _cell([f for f in findings if f.what == QUANTITIES[0]])
+        outputs = _cell([f for f in findings if f.what == OUTPUT])
         rows.append([pair, RESULTS[worst.status], outputs, speed or worst.note])
     log.info("")
     show_table(rows, ["pair", "result", "error in outputs", "candidate's speed"])
