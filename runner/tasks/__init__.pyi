@@ -1,6 +1,6 @@
 from .classification import Classification as Classification
 from .language_modelling import LanguageModelling as LanguageModelling
 from .regression import Regression as Regression
-from .regression import suited_to_table as suited_to_table
+from .table import suited_to_table as suited_to_table
 from .tagging import Tagging as Tagging
 from .translation import Translation as Translation

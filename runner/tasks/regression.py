@@ -9,7 +9,6 @@ from torch.nn import functional
 from runner.errors import UserError, suggest
 from runner.metrics.mean import Mean
 from runner.metrics.regression import MAE, R2, RMSE, in_float64, paired
-from runner.tasks.classification import Classification
 from runner.tasks.supervised import Supervised, at_least_float32
 
 LOSSES: dict[str, Any] = {
@@ -72,14 +71,3 @@ class Regression(Supervised):
 
     def _in_own_units(self, outputs: Tensor) -> Tensor:
         return in_float64(outputs) * self.deviation + self.mean
-
-
-def suited_to_table(
-    dataset: Any, classification: Mapping[str, Any], regression: Mapping[str, Any]
-) -> Classification | Regression:
-    """The task for the `kind` of the table's target, with the options given for that kind."""
-    if not hasattr(dataset, "kind"):
-        raise UserError("task=table needs dataset=table. Use task=classification or regression.")
-    if dataset.kind == "regression":
-        return Regression(dataset, **regression)
-    return Classification(dataset, **classification)
