@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.datasets.corpus import Examples, RecordCorpus, texts_of
-from runner.datasets.labels import label_names
+from runner.datasets.labels import IGNORED, label_names
 from runner.datasets.lines import Lines, Spooled
 from runner.datasets.splits import LabelledSplits
 from runner.datasets.vocabulary import PADDING, UNKNOWN, Vocabulary
@@ -17,7 +17,6 @@ from runner.errors import UserError, suggest
 
 COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # A range of words, or an empty node.
-NO_TAG = -100
 
 Sentence = dict[str, Any]
 
@@ -123,7 +122,7 @@ class Conllu(RecordCorpus, LabelledSplits):
 
     def _examples(self, sentences: Any) -> Examples:
         self.state_dict()  # Fitted now, or each loader worker would fit for itself.
-        padding = {"words": PADDING, "chars": PADDING, "tags": NO_TAG}
+        padding = {"words": PADDING, "chars": PADDING, "tags": IGNORED}
         return Examples(sentences, self._example, padding)
 
     def _example(self, sentence: Sentence) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Label names and their ids."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from runner.errors import UserError, listed
 
 Label = str | int
+IGNORED = -100  # The id of a token that is not scored, as in torch and Hugging Face's models.
 
 
 def label_names(values: Iterable[Label]) -> list[Label]:
@@ -17,6 +19,15 @@ def label_names(values: Iterable[Label]) -> list[Label]:
     if all(text.removeprefix("-").isdecimal() and str(int(text)) == text for text in texts):
         return sorted(map(int, texts))
     return sorted(texts)
+
+
+def label_names_of(dataset: Any) -> Sequence[Any]:
+    """Any dataset's `label_names`, else its training split's `classes`, as torchvision has them."""
+    if hasattr(dataset, "label_names"):
+        return dataset.label_names
+    has_train = hasattr(dataset, "keys") and "train" in dataset.keys()  # noqa: SIM118
+    classes = getattr(dataset["train"], "classes", ()) if has_train else ()
+    return classes if isinstance(classes, list | tuple) else ()
 
 
 class LabelIds:

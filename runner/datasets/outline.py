@@ -10,6 +10,7 @@ import torch
 
 from runner.batching.padding import by_dotted_name
 from runner.batching.source import declared
+from runner.datasets.labels import label_names_of
 from runner.errors import UserError, listed
 
 Outline = dict[str, Any]
@@ -29,8 +30,6 @@ def outline_of(dataset: Any) -> Outline:
     """The fields and types of its examples, and no example's values."""
     split = batching_split(dataset)
     attributes = {name: getattr(dataset, name) for name in ATTRIBUTES if hasattr(dataset, name)}
-    classes = getattr(dataset["train"], "classes", ()) if "train" in dataset.keys() else ()  # noqa: SIM118
-    attributes.setdefault("label_names", classes if isinstance(classes, list | tuple) else ())
     indexed = hasattr(split, "__getitem__") and not isinstance(
         split, torch.utils.data.IterableDataset
     )
@@ -40,7 +39,7 @@ def outline_of(dataset: Any) -> Outline:
         "collates": bool(declared(split, "collate")),
         "padding": by_dotted_name(declared(split, "padding") or {}),
         "form": _form_of(tuple(example) if isinstance(example, list) else example),
-        "attributes": attributes,
+        "attributes": attributes | {"label_names": label_names_of(dataset)},
     }
 
 

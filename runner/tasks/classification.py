@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from runner.datasets.labels import label_names_of
 from runner.errors import UserError
 from runner.metrics.classification import (
     F1,
@@ -44,7 +45,7 @@ class Classification(Supervised):
         ignore_index: int | None = None,
     ) -> None:
         super().__init__(inputs, target)
-        self.label_names = list(label_names or _label_names_of(dataset))
+        self.label_names = list(label_names or label_names_of(dataset))
         self.label_smoothing = label_smoothing
         self.average = average
         self.top_k = top_k
@@ -76,10 +77,11 @@ class Classification(Supervised):
         return metrics
 
     def predict(self, model: nn.Module, batch: Any) -> list[Any]:
-        names = self.label_names
         ids = self.output(model, batch).argmax(1)
-        if ids.ndim > 1:
-            return ids.tolist()
+        return ids.tolist() if ids.ndim > 1 else self._named(ids)
+
+    def _named(self, ids: Tensor) -> list[Any]:
+        names = self.label_names
         return [names[index] if index < len(names) else index for index in ids.tolist()]
 
     def _logits_and_labels(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
@@ -138,13 +140,3 @@ def _conformed(labels: Tensor, logits: Tensor) -> Tensor:
         f"{tuple(labels.shape)} and type {labels.dtype}. Classification needs one output a class "
         "and integer labels. To predict a number, use task=regression."
     )
-
-
-def _label_names_of(dataset: Any) -> Sequence[Any]:
-    if hasattr(dataset, "label_names"):
-        return dataset.label_names
-    if isinstance(dataset, Mapping) and "train" in dataset:
-        classes = getattr(dataset["train"], "classes", None)
-        if isinstance(classes, list | tuple):
-            return classes
-    return ()

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from runner.datasets.labels import IGNORED
 from runner.errors import UserError, listed
 from runner.tasks.classification import Classification
-from runner.tasks.token_loss import IGNORED
 
 
 class Tagging(Classification):
@@ -36,12 +36,11 @@ class Tagging(Classification):
         return super().output(model, inputs).movedim(-1, 1)
 
     def predict(self, model: nn.Module, batch: Any) -> list[Any]:
-        ids, names = self.output(model, batch).argmax(1), self.label_names
+        ids = self.output(model, batch).argmax(1)
         masks = [v for name, v in batch.items() if name.endswith("_mask") and v.shape == ids.shape]
         if not masks:
             raise UserError(
                 f"None of the fields {listed(batch)} is a mask that shows the real tokens. "
                 "Name the tokens' field in the dataset's `padding`."
             )
-        rows = (row[real.bool()].tolist() for row, real in zip(ids, masks[0], strict=True))
-        return [[names[index] if index < len(names) else index for index in row] for row in rows]
+        return [self._named(row[real.bool()]) for row, real in zip(ids, masks[0], strict=True)]

@@ -3,10 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from runner.datasets.labels import IGNORED
 from runner.metrics.mean import Mean
 from runner.tasks.supervised import at_least_float32
-
-IGNORED = -100
 
 
 def token_loss(
