@@ -8,7 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from runner.datasets.corpus import Examples, RecordCorpus, texts_of
+from runner.datasets.corpus import RecordCorpus
+from runner.datasets.examples import Examples, texts_of
 from runner.datasets.labels import IGNORED, label_names
 from runner.datasets.lines import Lines, Spooled
 from runner.datasets.splits import LabelledSplits

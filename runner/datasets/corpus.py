@@ -1,14 +1,15 @@
-"""What text datasets share: finding each split's file, and encoding examples as they are read."""
+"""What text datasets share: finding each split's file, and dividing what is in it."""
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from runner.datasets.partition import Indices, Partition
+from runner.datasets.examples import Chosen
+from runner.datasets.partition import Partition
 from runner.datasets.splits import Splits
 from runner.errors import UserError, listed
 
@@ -93,32 +94,6 @@ class Corpus(Splits):
         return found[0] if found else None
 
 
-class Examples:
-    """A map-style split that encodes each raw record when it is asked for."""
-
-    def __init__(self, records: Any, encode: Callable[[Any], Any], padding: Mapping[str, int]):
-        self.records, self.encode, self.padding = records, encode, dict(padding)
-
-    def __len__(self) -> int:
-        return len(self.records)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.encode(self.records[index])
-
-
-class Chosen:
-    """Some of the records, by index."""
-
-    def __init__(self, records: Any, indices: Indices) -> None:
-        self.records, self.indices = records, indices
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.records[int(self.indices[index])]
-
-
 @dataclass(eq=False, kw_only=True)
 class RecordCorpus(Corpus):
     """A corpus of separate examples, which are divided at random or into `folds`.
@@ -166,14 +141,3 @@ class RecordCorpus(Corpus):
         if not len(records):
             raise UserError(f"{self.files[name]} has no examples. Check the path.")
         return records
-
-
-def texts_of(records: Sequence[Any]) -> list[str]:
-    """Raw records in memory as texts: strings, or rows of one column."""
-    texts = []
-    for number, record in enumerate(records, 1):
-        cells = list(record.values()) if isinstance(record, Mapping) else [record]
-        if len(cells) != 1 or not isinstance(cells[0], str):
-            raise UserError(f"Record {number} is not one text. Give strings, or one text column.")
-        texts.append(cells[0])
-    return texts

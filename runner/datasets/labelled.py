@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from runner.datasets.corpus import Examples, RecordCorpus, texts_of
+from runner.datasets.corpus import RecordCorpus
+from runner.datasets.examples import Examples, texts_of
 from runner.datasets.labels import label_names
 from runner.datasets.lines import Lines, Spooled
 from runner.datasets.records import JSON_LINES, PARQUET, Record, read_records, records_of

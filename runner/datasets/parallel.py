@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from runner.datasets.corpus import Chosen, Examples, RecordCorpus, texts_of
+from runner.datasets.corpus import RecordCorpus
+from runner.datasets.examples import Chosen, Examples, texts_of
 from runner.datasets.lines import Lines
 from runner.datasets.tokenizing import Tokenizer, Tokenizing
 from runner.datasets.vocabulary import PADDING

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from runner.datasets.corpus import Corpus, Examples, texts_of
+from runner.datasets.corpus import Corpus
+from runner.datasets.examples import Examples, texts_of
 from runner.datasets.lines import Lines, Storage
 from runner.datasets.tokenizing import Tokenizer, Tokenizing
 from runner.datasets.vocabulary import UNKNOWN
