@@ -12,6 +12,7 @@ from runner.datasets.corpus import RecordCorpus
 from runner.datasets.examples import Examples, texts_of
 from runner.datasets.labels import IGNORED, label_names
 from runner.datasets.lines import Lines, Spooled
+from runner.datasets.opening import ending
 from runner.datasets.splits import LabelledSplits
 from runner.datasets.vocabulary import PADDING, UNKNOWN, Vocabulary
 from runner.errors import UserError, suggest
@@ -111,7 +112,7 @@ class Conllu(RecordCorpus, LabelledSplits):
 
     def read(self, path: str | Path) -> Examples:
         """CoNLL-U, or a .txt file with one sentence a line and spaces between its words."""
-        if str(path).lower().removesuffix(".gz").endswith(".txt"):
+        if ending(path) == ".txt":
             return self._examples(Spooled({"words": line.split()} for line in Lines(path)))
         return self._examples(Spooled(sentences_in(path, None)))
 

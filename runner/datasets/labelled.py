@@ -14,6 +14,7 @@ from runner.datasets.corpus import RecordCorpus
 from runner.datasets.examples import Examples, texts_of
 from runner.datasets.labels import label_names
 from runner.datasets.lines import Lines, Spooled
+from runner.datasets.opening import ending
 from runner.datasets.records import JSON_LINES, PARQUET, Record, read_records, records_of
 from runner.datasets.splits import LabelledSplits
 from runner.datasets.tokenizing import Tokenizing
@@ -84,7 +85,7 @@ class LabelledText(Tokenizing, RecordCorpus, LabelledSplits):
 
     def read(self, path: str | Path) -> Examples:
         """A table with the text column, or a .txt file with one text a line."""
-        if not str(path).lower().removesuffix(".gz").endswith(".txt"):
+        if ending(path) != ".txt":
             return self._unlabelled(Spooled(map(self._text, read_records(path, [self.text]))))
         return self._unlabelled(Spooled(_numbered(Lines(path), f"{path}, line")))
 

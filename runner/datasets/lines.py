@@ -12,7 +12,7 @@ from multiprocessing.reduction import DupFd
 from pathlib import Path
 from typing import IO, Any
 
-from runner.datasets.opening import LONGEST_LINE, opened
+from runner.datasets.opening import LONGEST_LINE, line_too_long, opened
 from runner.errors import UserError
 
 BLOCK = 4096
@@ -115,10 +115,7 @@ class Lines(_Indexed):
             last = block.rfind(b"\n", 0, BLOCK) + 1
             line = block[last:].decode("utf-8-sig", "replace").rstrip("\r\n")
             if len(line) > LONGEST_LINE:
-                raise UserError(
-                    f"{self._where(block, last)}: longer than the limit of {LONGEST_LINE:,} "
-                    "characters. Check that the file has line breaks."
-                )
+                raise line_too_long(self._where(block, last))
         try:
             block.decode()
         except UnicodeDecodeError as error:

@@ -13,6 +13,18 @@ from runner.errors import UserError
 LONGEST_LINE = 1_000_000
 
 
+def ending(path: str | Path) -> str:
+    """What tells a file's format, such as ".csv" of Birds.CSV.gz."""
+    return Path(str(path).lower().removesuffix(".gz")).suffix
+
+
+def line_too_long(where: str) -> UserError:
+    return UserError(
+        f"{where}: longer than the limit of {LONGEST_LINE:,} characters. "
+        "Check that the file has line breaks."
+    )
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
     """The file's bytes, inflated if its name ends in .gz."""
@@ -33,10 +45,7 @@ def text_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
             text = TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding, newline="")
             for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 2), ""), 1):
                 if len(line) > LONGEST_LINE and len(line.rstrip("\r\n")) > LONGEST_LINE:
-                    raise UserError(
-                        f"{path}, line {number}: longer than the limit of {LONGEST_LINE:,} "
-                        "characters. Check that the file has one record a line."
-                    )
+                    raise line_too_long(f"{path}, line {number}")
                 yield line
         except (UnicodeError, LookupError) as error:
             raise UserError(

@@ -70,9 +70,8 @@ class Pictures:
         try:
             with _opened(source) as image:
                 side = max(height, width)
-                image.draft(
-                    None, (side, side)
-                )  # A large JPEG then decodes at a fraction of its size.
+                # A large JPEG then decodes at a fraction of its size.
+                image.draft(None, (side, side))
                 plain = _in_8_bits(ImageOps.exif_transpose(image), "L" if channels == 1 else "RGB")
                 pixels = np.array(ImageOps.fit(plain, (width, height)))
         except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from runner.datasets.delimited import delimited_rows
 from runner.datasets.header import missing_column, spelled_as
-from runner.datasets.opening import opened, text_lines
+from runner.datasets.opening import ending, opened, text_lines
 from runner.errors import UserError
 
 JSON_LINES = (".jsonl", ".ndjson", ".json")
@@ -43,13 +43,12 @@ def read_records(
     are skipped. By default, quotes in tab-separated text are literal unless its header is quoted.
     """
     path = Path(path).expanduser()
-    ending = Path(path.name.lower().removesuffix(".gz")).suffix
-    if ending in SPREADSHEETS:
+    if ending(path) in SPREADSHEETS:
         raise UserError(f"{path} is a spreadsheet. Save the sheet as CSV, and give that file.")
     records: Iterable[Record]
-    if ending in PARQUET:
+    if ending(path) in PARQUET:
         records = _from_mappings(_parquet_rows(path), columns, str(path), "row")
-    elif ending in JSON_LINES:
+    elif ending(path) in JSON_LINES:
         records = _from_mappings(json_rows(path, encoding), columns, str(path), "line")
     else:
         source, rows = f"{path}, line", delimited_rows(path, columns, encoding, quotes)
