@@ -1,24 +1,13 @@
-"""Small generated tables and pictures, and datasets with the shipped config's defaults."""
+"""Small generated tables and pictures."""
 
 import csv
 import io
 import struct
-from pathlib import Path
 
 import numpy as np
-import yaml
 from PIL import Image
 
-import runner.datasets
-
-CONF = Path(__file__).parents[1] / "conf"
 KINDS = ("finch", "gull", "wren")
-
-
-def dataset(name, **overrides):
-    settings = yaml.safe_load((CONF / "dataset" / f"{name}.yaml").read_text())
-    build = getattr(runner.datasets, settings.pop("_target_").rpartition(".")[2])
-    return build(**settings | {"seed": 0} | overrides)
 
 
 def everything(split):

@@ -6,8 +6,9 @@ import pytest
 import torch
 from PIL import Image
 from sklearn.datasets import load_diabetes, load_digits
-from table_data import dataset, everything, idx, write_pictures
+from table_data import everything, idx, write_pictures
 
+from runner.datasets import Diabetes, Digits, IdxImages, ImageFolder
 from runner.errors import UserError
 from runner.models import CNN, MLP
 
@@ -22,7 +23,7 @@ def idx_folder(tmp_path):
 
 
 def test_digits_are_those_of_scikit_learn():
-    splits, reference = dataset("digits"), load_digits()
+    splits, reference = Digits(), load_digits()
     batches = [split.__getitems__(list(range(len(split)))) for split in splits.values()]
     rows = torch.cat(
         [torch.cat([b["image"].flatten(1) * 16, b["label"][:, None]], 1) for b in batches]
@@ -32,24 +33,24 @@ def test_digits_are_those_of_scikit_learn():
 
 
 def test_diabetes_is_that_of_scikit_learn():
-    targets = [t for split in dataset("diabetes").values() for t in everything(split)["target"]]
+    targets = [t for split in Diabetes().values() for t in everything(split)["target"]]
     assert sorted(targets) == sorted(load_diabetes().target)
 
 
 def test_idx_validation_is_held_out_of_training(idx_folder, monkeypatch):
     monkeypatch.setattr("runner.datasets.idx.BLOCK_BYTES", 42)
-    splits, numbers = dataset("fashion", path=idx_folder), {}
+    splits, numbers = IdxImages(idx_folder, label_names=list("abcdefghij")), {}
     for name, split in splits.items():
         found = everything(split)
         numbers[name] = [round(image[0][1][2] * 255) for image in found["image"]]
         assert found["label"] == [number % 10 for number in numbers[name]]
     assert sorted(numbers["train"] + numbers["val"]) == list(range(100))
     assert (len(numbers["val"]), numbers["test"]) == (10, list(range(20)))
-    assert (splits.input_shape, splits.label_names[1]) == ([1, 2, 3], "Trouser")
+    assert (splits.input_shape, splits.label_names[1]) == ([1, 2, 3], "b")
 
 
 def test_new_pixels_are_encoded_like_the_splits(idx_folder):
-    splits = dataset("fashion", path=idx_folder)
+    splits = IdxImages(idx_folder)
     expected = {"image": everything(splits["test"])["image"]}
     flat = np.arange(20).repeat(6).reshape(20, 6)
     np.save(idx_folder / "new.npy", flat)
@@ -74,7 +75,7 @@ def test_new_pixels_are_encoded_like_the_splits(idx_folder):
 def test_a_damaged_idx_file(idx_folder, content, message):
     (idx_folder / "t10k-labels-idx1-ubyte").write_bytes(content)
     with pytest.raises(UserError, match=message):
-        dataset("fashion", path=idx_folder)["test"]
+        IdxImages(idx_folder)["test"]
 
 
 def test_a_folder_for_each_class(tmp_path, caplog):
@@ -82,7 +83,7 @@ def test_a_folder_for_each_class(tmp_path, caplog):
     (root / "red" / "._00.png").write_bytes(b"left by a Mac")
     (root / "red" / "notes.txt").touch()
     (root / "red" / "loop").symlink_to(root / "red")
-    splits = dataset("images", path=root, size=[8, 6])
+    splits = ImageFolder(root, size=[8, 6])
     assert (splits.label_names, sum(map(len, splits.values()))) == (["blue", "red"], 24)
     for example in splits["test"]:
         assert example["image"].shape == (3, 8, 6)
@@ -96,7 +97,7 @@ def test_a_folder_for_each_class(tmp_path, caplog):
 def test_folders_for_splits_and_flips_in_training_only(tmp_path):
     write_pictures(tmp_path / "train", 10)
     write_pictures(tmp_path / "Test", 2)
-    splits = dataset("images", path=tmp_path, flip=True, val_fraction=0.2)
+    splits = ImageFolder(tmp_path, flip=True, val_fraction=0.2)
     assert {name: len(split) for name, split in splits.items()} == {
         "train": 16,
         "val": 4,
@@ -108,7 +109,7 @@ def test_folders_for_splits_and_flips_in_training_only(tmp_path):
 
 
 def test_pictures_look_as_a_viewer_shows_them(tmp_path):
-    splits = dataset("images", path=write_pictures(tmp_path, 4), size=2, grey=True)
+    splits = ImageFolder(write_pictures(tmp_path, 4), size=2, grey=True)
 
     def decoded(image, **options):
         image.save(file := io.BytesIO(), "png", **options)
@@ -127,7 +128,7 @@ def test_pictures_look_as_a_viewer_shows_them(tmp_path):
 def test_a_bad_picture_is_named(tmp_path, name, message):
     (write_pictures(tmp_path, 4) / name).write_bytes(b"no picture")
     with pytest.raises(UserError, match=message):
-        [everything(split) for split in dataset("images", path=tmp_path).values()]
+        [everything(split) for split in ImageFolder(tmp_path).values()]
 
 
 def test_the_models_have_the_sizes_asked_for():

@@ -5,8 +5,9 @@ import pytest
 import torch
 from harness import result, weights
 from sklearn.metrics import f1_score
-from table_data import as_csv, birds, dataset, idx, write_pictures
+from table_data import as_csv, birds, idx, write_pictures
 
+from runner.datasets import Digits
 from runner.models import MLP
 
 UNTRACKED = ("run=run", "tracking.enabled=false")
@@ -16,9 +17,7 @@ def test_the_default_reaches_its_figure_on_digits(project):
     project.run("seed=1", *UNTRACKED)
     model = MLP(64, 10, [256, 256], layer_norm=True)
     model.load_state_dict(weights(project / "run", "best"))
-    images, labels = torch.utils.data.default_collate(
-        list(dataset("digits", seed=1)["test"])
-    ).values()
+    images, labels = torch.utils.data.default_collate(list(Digits(seed=1)["test"])).values()
     predicted = model(images).argmax(1)
     metrics = result(project / "run")["metrics"]
     assert metrics["test/accuracy"] == (predicted == labels).double().mean() >= 0.96

@@ -9,8 +9,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from table_data import KINDS, as_csv, birds, dataset, everything
+from table_data import KINDS, as_csv, birds, everything
 
+from runner.datasets import Tabular
 from runner.datasets.opening import LONGEST_LINE
 from runner.datasets.records import read_records
 from runner.errors import UserError
@@ -31,7 +32,7 @@ def write(tmp_path):
 
 
 def table(path, target="kind", **overrides):
-    return dataset("table", path=path, target=target, **overrides)
+    return Tabular(path, target, **overrides)
 
 
 def contents(splits):

@@ -1,6 +1,2 @@
+defaults: [/settings/diabetes@_here_, _self_]  # see runner/datasets/settings.py
 _target_: runner.datasets.Diabetes
-val_fraction: 0.15
-test_fraction: 0.2
-seed: ${seed}
-folds: null  # k-fold: the number of folds, which replaces val_fraction
-fold: 0  # the fold that is the validation split, from 0

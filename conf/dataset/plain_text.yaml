@@ -1,14 +1,2 @@
+defaults: [/settings/plain_text@_here_, _self_]  # see runner/datasets/settings.py
 _target_: runner.datasets.PlainText
-context: 64  # the tokens in a window
-path: ???  # a folder, or one file to divide; null if `train` is given
-train: null  # each of these replaces the split's file in the folder
-val: null
-test: null
-test_name: test  # marks the test file in a folder; null for none
-val_fraction: 0.1  # held out where there is no validation file
-test_fraction: 0.1  # held out of a single file
-units: subwords  # words, characters or subwords
-max_vocabulary: 8000
-min_count: 1
-lowercase: false
-pretrained: null  # a Hugging Face model whose tokenizer is used in place of a fitted one

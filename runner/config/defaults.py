@@ -12,6 +12,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
 
 from runner.batching.settings import Batching
+from runner.config.dataset_defaults import DATASETS, dataset_defaults
 from runner.engine.settings import Checkpoints, EvaluatorSettings, Tracking, TrainerSettings
 
 SETTINGS = {
@@ -37,6 +38,8 @@ def register(folders: Sequence[Path]) -> None:
     store = ConfigStore.instance()
     store.store("settings", settings | {"evaluator": {"val": evaluator_defaults()}})
     store.store("evaluator", evaluator_defaults(), group="settings")
+    for name, kind in DATASETS.items():
+        store.store(name, dataset_defaults(kind), group="settings")
     register_resolvers()
 
     class Folders(SearchPathPlugin):

@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,9 @@ from runner.datasets.examples import Examples, texts_of
 from runner.datasets.labels import IGNORED, label_names
 from runner.datasets.lines import Lines, Spooled
 from runner.datasets.opening import ending
+from runner.datasets.settings import ConlluSettings
 from runner.datasets.splits import LabelledSplits
+from runner.datasets.tokenizing import Tokenized, Tokenizer
 from runner.datasets.vocabulary import PADDING, UNKNOWN, Vocabulary
 from runner.errors import UserError, suggest
 
@@ -54,29 +54,12 @@ def sentences_in(path: str | Path, column: str | None) -> Iterator[Sentence]:
         lines.append(number)
 
 
-@dataclass(eq=False, kw_only=True)
-class Conllu(RecordCorpus, LabelledSplits):
-    """Lower-cased `words`, their `chars` as written, and `tags` from the column `target`.
-
-    Words rarer than `min_count` are unknown, so that training meets unknown words too. Of a
-    longer word, `chars` holds the first and the last `affix` characters.
-    """
-
-    target: str = "upos"
-    min_count: int = 2
-    affix: int = 6
-
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(**self.fitted["vocabulary"])
-
-    @cached_property
-    def alphabet(self) -> Vocabulary:
-        return Vocabulary(**self.fitted["alphabet"])
+class Conllu(Tokenized, RecordCorpus, LabelledSplits, ConlluSettings):
+    """Lower-cased `words`, their `chars` as written, and `tags` from the column `target`."""
 
     @property
-    def vocabulary_size(self) -> int:
-        return len(self.vocabulary)
+    def alphabet(self) -> Tokenizer:
+        return self.tokenizer("alphabet")
 
     @property
     def alphabet_size(self) -> int:

@@ -3,35 +3,24 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from runner.datasets.examples import Chosen
-from runner.datasets.partition import Partition
+from runner.datasets.partition import SPLITS, Partition
+from runner.datasets.settings import CorpusSettings, Folds, RecordSettings
 from runner.datasets.splits import Splits
 from runner.errors import UserError, listed
 
-SPLITS = ("train", "val", "test")
 
-
-@dataclass(eq=False, kw_only=True)
-class Corpus(Splits):
+class Corpus(Splits, CorpusSettings):
     """Splits from the folder or file `path`, or from the files `train`, `val` and `test`.
 
     In a folder, a split is the file with train, val (or valid, validation, dev) or `test_name` in
     its name. A single file is divided by the fractions. Otherwise only a missing validation
     split is held out of the training file.
     """
-
-    path: str | Path | None = None
-    train: Any = None
-    val: Any = None
-    test: Any = None
-    test_name: str | None = "test"
-    val_fraction: float = 0.1
-    test_fraction: float = 0.1
 
     @abstractmethod
     def is_data(self, name: str) -> bool:
@@ -51,19 +40,19 @@ class Corpus(Splits):
 
     @cached_property
     def partition(self) -> Partition:
-        return Partition(*self._fractions(), seed=0)
+        return self._partition(Folds())
 
     def names(self) -> list[str]:
-        return [name for name in SPLITS if name in self.files or name in self.partition.names()]
+        return self.partition.names(self.files)
 
     def __contains__(self, name: object) -> bool:
         return name in SPLITS and super().__contains__(name)  # Other names need no files.
 
-    def _fractions(self) -> tuple[float, float]:
+    def _partition(self, folds: Folds) -> Partition:
+        single = self.train is None and not self._is_folder
+        whole = Partition.of(folds, self.val_fraction or 0, self.test_fraction if single else 0)
         # Scoring a run of one file on `val=OTHER` must not move examples between its splits.
-        if self.train is None and not self._is_folder:
-            return self.val_fraction, self.test_fraction
-        return 0 if "val" in self.files else self.val_fraction, 0
+        return whole if single or whole.folds else whole.without(self.files)
 
     @property
     def _is_folder(self) -> bool:
@@ -94,17 +83,8 @@ class Corpus(Splits):
         return found[0] if found else None
 
 
-@dataclass(eq=False, kw_only=True)
-class RecordCorpus(Corpus):
-    """A corpus of separate examples, which are divided at random or into `folds`.
-
-    Vocabularies are fitted on at most `fit_examples` of the training split, evenly spaced.
-    """
-
-    seed: int = 0
-    folds: int | None = None
-    fold: int = 0
-    fit_examples: int = 500_000
+class RecordCorpus(Corpus, RecordSettings):
+    """A corpus of separate examples, which are divided at random or into `folds`."""
 
     @abstractmethod
     def parse(self, file: Any) -> Any:
@@ -116,7 +96,7 @@ class RecordCorpus(Corpus):
 
     @cached_property
     def partition(self) -> Partition:
-        return Partition(*self._fractions(), self.seed, self.folds, self.fold)
+        return self._partition(self)
 
     def records(self, name: str) -> Any:
         if name == "train" or name not in self.files or (name == "val" and self.folds):

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from runner.datasets.bundled import read_bundled
 from runner.datasets.records import Record, records_of
+from runner.datasets.settings import DiabetesSettings
 from runner.datasets.tabular import Tabular
 
 NAME = "scikit-learn's diabetes data"
@@ -16,25 +18,9 @@ COLUMNS = ("age", "sex", "bmi", "bp", "s1", "s2", "s3", "s4", "s5", "s6", "progr
 class Diabetes(Tabular):
     """442 patients, and how the disease had progressed a year on (Efron et al., 2004)."""
 
-    def __init__(
-        self,
-        val_fraction: float,
-        test_fraction: float,
-        seed: int,
-        folds: int | None = None,
-        fold: int = 0,
-    ) -> None:
-        super().__init__(
-            NAME,
-            COLUMNS[-1],
-            val_fraction=val_fraction,
-            test_fraction=test_fraction,
-            seed=seed,
-            folds=folds,
-            fold=fold,
-            missing=(),
-            max_categories=0,
-        )
+    def __init__(self, **settings: Any) -> None:
+        splitting = vars(DiabetesSettings(**settings))
+        super().__init__(NAME, COLUMNS[-1], missing=(), max_categories=0, **splitting)
 
     def _records(self, path: str | Path, columns: Sequence[str]) -> Iterator[Record]:
         if path != NAME:

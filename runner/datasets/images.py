@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from runner.datasets.labels import LabelIds, label_names
 from runner.datasets.opening import text_lines
 from runner.datasets.partition import Partition
 from runner.datasets.pictures import Pictures, is_picture
+from runner.datasets.settings import ImageFolderSettings
 from runner.datasets.shaped import ShapedSplits
 from runner.errors import UserError, listed
 
@@ -26,34 +28,23 @@ SPLIT_FOLDERS = {
 Labelled = list[tuple[Path, str]]
 
 
-class ImageFolder(ShapedSplits):
+@dataclass(eq=False)
+class ImageFolder(ShapedSplits, ImageFolderSettings):
     """Reads `path`/CLASS/..., or `path`/SPLIT/CLASS/... if there is a folder named train.
 
     Examples are `image`, channels x height x width from 0 to 1, and `label`.
     """
 
-    def __init__(
-        self,
-        path: str | Path,
-        *,
-        size: int | Sequence[int],
-        val_fraction: float,
-        test_fraction: float,
-        seed: int,
-        grey: bool = False,
-        flip: bool = False,
-        folds: int | None = None,
-        fold: int = 0,
-    ) -> None:
+    def __post_init__(self) -> None:
+        size = self.size
         sides = list(size) if isinstance(size, list | tuple) else [size, size]
         if len(sides) != 2 or not all(isinstance(side, int) and side > 0 for side in sides):
             raise UserError(f"dataset.size={size} must be a number of pixels, or [height,width].")
-        self.path, self.flip = Path(path).expanduser(), flip
-        self.shape = [1 if grey else 3, *sides]
-        self.partition = Partition(val_fraction, test_fraction, seed, folds, fold)
+        self.shape = [1 if self.grey else 3, *sides]
+        self.partition = Partition.of(self, self.val_fraction, self.test_fraction)
 
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*self.partition.without(self._folders).names(), *self._folders]))
+        return self.partition.without(self._folders).names(self._folders)
 
     def fit(self) -> dict[str, Any]:
         names = label_names(label for _, label in self._parts["train"])
@@ -93,14 +84,15 @@ class ImageFolder(ShapedSplits):
     @cached_property
     def _folders(self) -> dict[str, Path]:
         """The folder of each split that has its own."""
-        folders = _subfolders(self.path) if self.path.is_dir() else []
+        root = Path(self.path).expanduser()
+        folders = _subfolders(root) if root.is_dir() else []
         named = {SPLIT_FOLDERS.get(folder.name.lower()): folder for folder in folders}
         # Beside folders such as bus and car, train is a class.
         if "train" not in named or not _subfolders(named["train"]):
-            return {"train": self.path}
+            return {"train": root}
         splits = {name: folder for name, folder in named.items() if name}
         if unused := [folder.name for folder in folders if folder not in splits.values()]:
-            log.warning("%s: only train, val and test are read, not %s.", self.path, listed(unused))
+            log.warning("%s: only train, val and test are read, not %s.", root, listed(unused))
         return splits
 
     @cached_property

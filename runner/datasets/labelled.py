@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from runner.datasets.labels import label_names
 from runner.datasets.lines import Lines, Spooled
 from runner.datasets.opening import ending
 from runner.datasets.records import JSON_LINES, PARQUET, Record, read_records, records_of
+from runner.datasets.settings import LabelledTextSettings
 from runner.datasets.splits import LabelledSplits
 from runner.datasets.tokenizing import Tokenizing
 from runner.datasets.vocabulary import UNKNOWN
@@ -37,20 +37,11 @@ class LabelledExamples(Examples):
         return np.fromiter(ids, np.int32, len(self.records))
 
 
-@dataclass(eq=False, kw_only=True)
-class LabelledText(Tokenizing, RecordCorpus, LabelledSplits):
+class LabelledText(Tokenizing, RecordCorpus, LabelledSplits, LabelledTextSettings):
     """The columns `text` and `target` of CSV, TSV, JSON Lines or Parquet files.
 
-    `train`, `val` and `test` may also be rows as dicts, such as a Hugging Face dataset. A text
-    of more tokens than `max_length`, or than a pretrained model takes, is refused unless
-    `truncate` is set. Rows that agree in the column `group` stay in one split.
+    `train`, `val` and `test` may also be rows as dicts, such as a Hugging Face dataset.
     """
-
-    text: str = "text"
-    target: str = "label"
-    group: str | None = None
-    max_length: int | None = None
-    truncate: bool = False
 
     def is_data(self, name: str) -> bool:
         return name.endswith(ENDINGS)

@@ -1,7 +1,6 @@
 """Parallel text: two files, with a sentence and its translation on the same line of each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from runner.datasets.corpus import RecordCorpus
 from runner.datasets.examples import Chosen, Examples, texts_of
 from runner.datasets.lines import Lines
+from runner.datasets.settings import ParallelSettings
 from runner.datasets.tokenizing import Tokenizer, Tokenizing
 from runner.datasets.vocabulary import PADDING
 from runner.errors import UserError
@@ -33,15 +33,11 @@ class Pairs:
         return self.sources[index].strip(), self.targets[index].strip()
 
 
-@dataclass(eq=False, kw_only=True)
-class ParallelText(Tokenizing, RecordCorpus):
+class ParallelText(Tokenizing, RecordCorpus, ParallelSettings):
     """Files named NAME.`source` and NAME.`target`, such as train.de and train.en.
 
     Each language has its own vocabulary. One more id, the vocabulary's length, ends a sentence.
     """
-
-    source: str
-    target: str
 
     @property
     def target_vocabulary(self) -> Tokenizer:

@@ -7,9 +7,11 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from runner.datasets.settings import Folds
 from runner.errors import UserError
 
 Indices = NDArray[np.int64]
+SPLITS = ("train", "val", "test")
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,14 @@ class Partition:
                 "must be below it, counting from 0."
             )
 
-    def names(self) -> list[str]:
-        held_out = {"val": self.folds or self.val_fraction, "test": self.test_fraction}
-        return ["train", *(name for name, wanted in held_out.items() if wanted)]
+    @classmethod
+    def of(cls, settings: Folds, val_fraction: float, test_fraction: float) -> Self:
+        return cls(val_fraction, test_fraction, settings.seed, settings.folds, settings.fold)
+
+    def names(self, brought: Container[str] = ()) -> list[str]:
+        """The splits that it makes, and those that the data brings."""
+        made = {"train": True, "val": self.folds or self.val_fraction, "test": self.test_fraction}
+        return [name for name in SPLITS if made[name] or name in brought]
 
     def without(self, brought: Container[str]) -> Self:
         """For data that brings some splits of its own, which are then not held out."""

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from runner.datasets.bundled import read_bundled
 from runner.datasets.idx import idx_blocks, idx_shape, read_idx
 from runner.datasets.partition import Partition
+from runner.datasets.settings import DigitsSettings, IdxSettings
 from runner.datasets.shaped import ShapedSplits
 from runner.datasets.tensors import Spool, Tensors
 from runner.errors import UserError
@@ -75,20 +77,14 @@ class _Pixels(ShapedSplits):
         return images.reshape(-1, *shape)
 
 
-class Digits(_Pixels):
+@dataclass(eq=False)
+class Digits(_Pixels, DigitsSettings):
     """1,797 handwritten digits of 8 by 8 pixels (Alpaydin and Kaynak, 1998)."""
 
     white = 16
 
-    def __init__(
-        self,
-        val_fraction: float,
-        test_fraction: float,
-        seed: int,
-        folds: int | None = None,
-        fold: int = 0,
-    ) -> None:
-        self.partition = Partition(val_fraction, test_fraction, seed, folds, fold)
+    def __post_init__(self) -> None:
+        self.partition = Partition.of(self, self.val_fraction, self.test_fraction)
 
     def names(self) -> list[str]:
         return self.partition.names()
@@ -101,26 +97,18 @@ class Digits(_Pixels):
         return rows[:, :-1].copy().reshape(-1, 8, 8), rows[:, -1]
 
 
-class IdxImages(_Pixels):
+@dataclass(eq=False)
+class IdxImages(_Pixels, IdxSettings):
     """A folder with MNIST's four files, gzipped or not. Validation is held out of training."""
 
     white = 255
 
-    def __init__(
-        self,
-        path: str | Path,
-        val_fraction: float,
-        seed: int,
-        label_names: Sequence[str] | None = None,
-        folds: int | None = None,
-        fold: int = 0,
-    ) -> None:
-        self.path = Path(path).expanduser()
-        self.partition = Partition(val_fraction, 0, seed, folds, fold)
+    def __post_init__(self, label_names: Sequence[str] | None) -> None:
+        self.partition = Partition.of(self, self.val_fraction, 0)
         self.given_names = list(label_names or ())
 
     def names(self) -> list[str]:
-        return [*self.partition.names(), "test"]
+        return self.partition.names(brought={"test"})
 
     def fit(self) -> dict[str, Any]:
         classes = int(read_idx(self._file("train-labels-idx1")).max()) + 1
@@ -151,11 +139,12 @@ class IdxImages(_Pixels):
         return images, labels
 
     def _file(self, stem: str) -> Path:
-        for path in (self.path / f"{stem}-ubyte", self.path / f"{stem}-ubyte.gz"):
+        folder = Path(self.path).expanduser()
+        for path in (folder / f"{stem}-ubyte", folder / f"{stem}-ubyte.gz"):
             if path.is_file():
                 return path
         raise UserError(
-            f"There is no {path.name} in {self.path.absolute()}. Set dataset.path to the folder "
+            f"There is no {path.name} in {folder.absolute()}. Set dataset.path to the folder "
             "of the IDX files. On Debian, `apt install dataset-fashion-mnist` gets Fashion-MNIST."
         )
 

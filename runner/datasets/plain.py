@@ -1,7 +1,6 @@
 """Plain text as one stream of tokens, for language models."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from runner.datasets.corpus import Corpus
 from runner.datasets.examples import Examples, texts_of
 from runner.datasets.lines import Lines, Storage
+from runner.datasets.settings import PlainTextSettings
 from runner.datasets.tokenizing import Tokenizer, Tokenizing
 from runner.datasets.vocabulary import UNKNOWN
 from runner.errors import UserError
@@ -46,11 +46,8 @@ class Windows:
         return np.minimum(self.tokens - starts, self.context + 1)
 
 
-@dataclass(eq=False, kw_only=True)
-class PlainText(Tokenizing, Corpus):
+class PlainText(Tokenizing, Corpus, PlainTextSettings):
     """Text files cut into windows. What is held out is the end of the text, not a random part."""
-
-    context: int
 
     def is_data(self, name: str) -> bool:
         return name.endswith((".txt", ".raw", ".tokens"))

@@ -1,7 +1,7 @@
 """A table of numeric and categorical columns, one of which is the target."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from runner.datasets.frame import Frame, blocks, whole
 from runner.datasets.header import folded, missing_column, spelled_as
 from runner.datasets.partition import Partition
 from runner.datasets.records import Record, read_records, records_of
+from runner.datasets.settings import TableSettings
 from runner.datasets.shaped import ShapedSplits
 from runner.datasets.target import KINDS, encoded_target, fit_target, kind_of, labelled_rows
 from runner.datasets.tensors import Spool, Tensors
@@ -25,52 +26,26 @@ from runner.errors import UserError, suggest
 DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
 
 
-class Tabular(ShapedSplits):
-    """Examples are `features`, and a class id `label` or a number `target`.
+@dataclass(eq=False)
+class Tabular(ShapedSplits, TableSettings):
+    """Examples are `features`, and a class id `label` or a number `target`."""
 
-    conf/dataset/table.yaml explains each setting.
-    """
-
-    def __init__(
-        self,
-        path: str | Path,
-        target: str,
-        *,
-        val_fraction: float,
-        test_fraction: float,
-        seed: int,
-        missing: Sequence[str],
-        max_categories: int,
-        val_path: str | Path | None = None,
-        test_path: str | Path | None = None,
-        kind: str = "auto",
-        ignore: Sequence[str] = (),
-        categorical: Sequence[str] = (),
-        group: str | None = None,
-        stratify: bool = True,
-        folds: int | None = None,
-        fold: int = 0,
-        skip_unlabelled: bool = False,
-        decimal: str = "auto",
-        encoding: str = "utf-8",
-        quotes: bool = True,
-    ) -> None:
-        for key, value, valid in (("kind", kind, KINDS), ("decimal", decimal, DECIMAL_MARKS)):
+    def __post_init__(self, kind: str) -> None:
+        for key, value, valid in (("kind", kind, KINDS), ("decimal", self.decimal, DECIMAL_MARKS)):
             if value not in valid:
                 raise UserError(f"There is no dataset.{key}={value}. {suggest(value, valid)}")
-        self.path, self.target, self.given_kind = path, str(target), kind
-        self.own_files = {name: p for name, p in (("val", val_path), ("test", test_path)) if p}
-        self.partition = Partition(val_fraction, test_fraction, seed, folds, fold).without(
-            self.own_files
-        )
-        self.ignore, self.categorical = _texts(ignore), _texts(categorical)
-        self.group = _texts(group)
-        self.stratify, self.skip_unlabelled = stratify, skip_unlabelled
-        self.missing, self.max_categories = _texts(missing), max_categories
-        self.decimal, self.encoding, self.quotes = DECIMAL_MARKS[decimal], encoding, quotes
+        self.target, self.given_kind = str(self.target), kind
+        self.ignore, self.categorical = _texts(self.ignore), _texts(self.categorical)
+        self.groups, self.missing = _texts(self.group), _texts(self.missing)
+        self.mark = DECIMAL_MARKS[self.decimal]
+        files = {"val": self.val_path, "test": self.test_path}
+        self.own_files = {name: path for name, path in files.items() if path}
+        whole = Partition.of(self, self.val_fraction, self.test_fraction)
+        self.partition = whole.without(self.own_files)
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> str:  # type: ignore[misc]
+        """What the setting of this name came to: never auto."""
         return self.fitted["kind"]
 
     @property
@@ -78,11 +53,11 @@ class Tabular(ShapedSplits):
         return self.fitted["target_scaling"]
 
     def names(self) -> list[str]:
-        return [*self.partition.names(), *self.own_files]
+        return self.partition.names(self.own_files)
 
     def fit(self) -> dict[str, Any]:
         train = self._pool.take(self._parts["train"])
-        unused = {self.target, *self.ignore, *self.group}
+        unused = {self.target, *self.ignore, *self.groups}
         names = sorted((name for name in train.columns if name not in unused), key=folded)
         features = fit_features(train, names, self.categorical, self.max_categories)
         return {
@@ -106,11 +81,11 @@ class Tabular(ShapedSplits):
 
     def read(self, path: str | Path) -> Tensors:
         records = self._records(path, self._features.columns)
-        return self._split(Spool(self._packed(records, self.decimal)))
+        return self._split(Spool(self._packed(records, self.mark)))
 
     def encode(self, records: Sequence[Any]) -> Tensors:
         # With training's decimal mark, a record's meaning does not depend on its companions.
-        decimal = self.decimal or self.fitted["decimal"]
+        decimal = self.mark or self.fitted["decimal"]
         packed = list(self._packed(records_of(records, self._features.columns), decimal))
         return self._split(torch.from_numpy(np.concatenate(packed or [np.empty(0)])))
 
@@ -120,7 +95,7 @@ class Tabular(ShapedSplits):
 
     @cached_property
     def _pool(self) -> Frame:
-        return self._labelled(self.path, [*self.ignore, *self.categorical, *self.group])
+        return self._labelled(self.path, [*self.ignore, *self.categorical, *self.groups])
 
     @cached_property
     def _kind(self) -> str:
@@ -131,7 +106,7 @@ class Tabular(ShapedSplits):
         pool, labels, groups = self._pool, None, None
         if self.stratify and self._kind == "classification":
             labels = categories(pool.column(self.target))[1]
-        for name in self.group:
+        for name in self.groups:
             if (ungrouped := pool.column(name) == "").any():
                 raise UserError(f"{pool.where(ungrouped.argmax())}: fill in the group, {name}.")
             groups = categories(pool.column(name))[1]
@@ -142,7 +117,7 @@ class Tabular(ShapedSplits):
 
     def _labelled(self, path: str | Path, columns: Sequence[str]) -> Frame:
         frame = whole(self._records(path, [self.target, *columns]), self.missing)
-        frame = replace(frame, decimal=self.decimal or frame.decimal)
+        frame = replace(frame, decimal=self.mark or frame.decimal)
         refuse_totals(frame)
         return labelled_rows(frame, self.target, self.skip_unlabelled)
 

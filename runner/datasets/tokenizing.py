@@ -1,10 +1,10 @@
-"""The settings that choose how a text dataset turns text into ids."""
+"""How a text dataset fits its tokenizers, and has them again from its state."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from runner.datasets.settings import TokenizerSettings
 from runner.datasets.splits import Splits
 from runner.datasets.subwords import Subwords
 from runner.datasets.vocabulary import Vocabulary
@@ -14,34 +14,8 @@ Tokenizer = Vocabulary | Subwords
 UNITS = ("words", "characters", "subwords")
 
 
-@dataclass(eq=False, kw_only=True)
-class Tokenizing(Splits):
-    """Splits whose `fit` gives the state of a tokenizer as "vocabulary".
-
-    `max_vocabulary` is the most ids that are fitted. `pretrained` names a Hugging Face model
-    whose tokenizer is used as it is.
-    """
-
-    units: str = "subwords"
-    max_vocabulary: int = 8000
-    min_count: int = 1
-    lowercase: bool = False
-    pretrained: str | None = None
-
-    def fit_tokenizer(self, texts: Iterable[str]) -> dict[str, Any]:
-        if self.pretrained:
-            return Subwords.pretrained(self.pretrained).state_dict()
-        if self.units not in UNITS:
-            raise UserError(f"dataset.units cannot be {self.units}. {suggest(self.units, UNITS)}")
-        size, least, lowercase = self.max_vocabulary, self.min_count, self.lowercase
-        if self.units == "subwords":
-            return Subwords.fit(texts, size, least, lowercase).state_dict()
-        characters = self.units == "characters"
-        return Vocabulary.fit(texts, size, least, characters, lowercase).state_dict()
-
-    def spaced(self, sentence: str) -> str:
-        """One space before each word, so that a word has the same pieces wherever it stands."""
-        return sentence if self.pretrained else " " + " ".join(sentence.split())
+class Tokenized(Splits):
+    """Splits whose `fit` gives the state of a tokenizer as "vocabulary", and maybe of others."""
 
     def tokenizer(self, name: str) -> Tokenizer:
         """The tokenizer whose state was fitted under `name`."""
@@ -65,3 +39,22 @@ class Tokenizing(Splits):
     @cached_property
     def _tokenizers(self) -> dict[str, Tokenizer]:
         return {}
+
+
+class Tokenizing(Tokenized, TokenizerSettings):
+    """Splits whose settings choose the tokenizer."""
+
+    def fit_tokenizer(self, texts: Iterable[str]) -> dict[str, Any]:
+        if self.pretrained:
+            return Subwords.pretrained(self.pretrained).state_dict()
+        if self.units not in UNITS:
+            raise UserError(f"dataset.units cannot be {self.units}. {suggest(self.units, UNITS)}")
+        size, least, lowercase = self.max_vocabulary, self.min_count, self.lowercase
+        if self.units == "subwords":
+            return Subwords.fit(texts, size, least, lowercase).state_dict()
+        characters = self.units == "characters"
+        return Vocabulary.fit(texts, size, least, characters, lowercase).state_dict()
+
+    def spaced(self, sentence: str) -> str:
+        """One space before each word, so that a word has the same pieces wherever it stands."""
+        return sentence if self.pretrained else " " + " ".join(sentence.split())
