@@ -135,6 +135,19 @@ def test_a_label_that_training_lacks(write):
         splits["test"]
 
 
+@pytest.mark.parametrize("had_test_file", [False, True])
+def test_scoring_on_another_test_file_leaves_each_fold_where_it_was(write, had_test_file):
+    path, other, size = write(CLEAN), write(as_csv(ROWS[:9]), "other.csv"), 0
+    for fold in range(3):
+        trained = table(path, folds=3, fold=fold, test_path=path if had_test_file else None)
+        scored = table(path, folds=3, fold=fold, test_path=other)
+        scored.load_state_dict(trained.state_dict())
+        assert everything(scored["val"]) == everything(trained["val"])
+        assert len(scored["test"]) == 9
+        size += len(scored["val"])
+    assert size == len(ROWS) - (0 if had_test_file else len(trained["test"]))
+
+
 def test_the_saved_state_works_with_the_data_gone(write):
     path = write(CLEAN)
     first, saved = table(path), io.BytesIO()

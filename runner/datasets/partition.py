@@ -61,7 +61,8 @@ class Partition:
             self,
             val_fraction=0 if "val" in brought else self.val_fraction,
             test_fraction=0 if "test" in brought else self.test_fraction,
-            # Scoring a run on another test file must not move its validation split.
+            # Scoring a run on another test file must not move its validation split. Folds cover
+            # all the examples instead, and a run that had a test split gives their offset itself.
             val_offset=self.test_fraction if "test" in brought and not self.folds else 0,
         )
 
@@ -96,7 +97,7 @@ class Partition:
 
         start, width = self.test_fraction, self.val_fraction
         if self.folds:
-            width = (1 - self.test_fraction) / self.folds
+            width = (1 - self.test_fraction - self.val_offset) / self.folds
         test = position < start
         start += self.val_offset
         val = (position >= start + self.fold * width) & (position < start + (self.fold + 1) * width)

@@ -1,6 +1,6 @@
 """A table of numeric and categorical columns, one of which is the target."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -65,8 +65,14 @@ class Tabular(ShapedSplits, TableSettings):
             "decimal": train.decimal,
             "features": features,
             "input_shape": [Features(**features).width],
+            "test_fraction": self.partition.test_fraction,
             **fit_target(train, self.target, self._kind),
         }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self.folds and "test" in self.own_files:  # The folds stay where the run cut them.
+            self.partition = replace(self.partition, val_offset=state.get("test_fraction", 0))
 
     def load(self, name: str) -> Tensors:
         features = self._features
