@@ -1,8 +1,11 @@
 import io
 import shutil
+from itertools import product
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from text_data import conllu, parallel_folder, reviews, reviews_file, save, treebank
 
 from runner.batching import Collator
@@ -48,6 +51,15 @@ def test_subwords_are_deterministic_and_lose_no_text():
     assert len(first) == 275
     assert min(first.encode(unseen)) > 1
     assert first.decode(first.encode(unseen)) == unseen
+
+
+AWKWARD = [*"aAΣİ1.'s語   \n\t\xa0\x1c\x85\u2000\u0301", "  ", " a", "'s"]
+AWKWARD_SUBWORDS = Subwords.fit(map("".join, product(AWKWARD, repeat=3)), 1000, lowercase=True)
+
+
+@given(st.lists(st.sampled_from(AWKWARD), max_size=30).map("".join))
+def test_subwords_kept_by_word_are_those_of_the_whole_text(text):
+    assert AWKWARD_SUBWORDS.encode(text) == AWKWARD_SUBWORDS.tokenizer.encode(text).ids
 
 
 def test_parallel_text_is_found_by_name_and_fitted_on_training_only(tmp_path):

@@ -1,6 +1,7 @@
 """Ids for pieces of words, fitted here or taken from a pretrained model."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -9,15 +10,27 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from runner.datasets.vocabulary import PADDING, RESERVED
 from runner.errors import UserError, import_extra
 
+AFTER_A_WORD = re.compile(r"(?<=\S)(?= )")
+MOST_KEPT_WORDS, LONGEST_KEPT_WORD = 1 << 16, 40
+
 
 class Subwords:
     """A tokenizer of the `tokenizers` library, from its JSON `definition`.
 
-    `longest` is the most tokens that its pretrained model takes.
+    `longest` is the most tokens that its pretrained model takes. `by_word` says that a word's
+    pieces do not depend on its neighbours, so that they can be kept for the next time it is met.
     """
 
-    def __init__(self, definition: str, padding: int = PADDING, longest: int | None = None) -> None:
+    def __init__(
+        self,
+        definition: str,
+        padding: int = PADDING,
+        longest: int | None = None,
+        by_word: bool = False,
+    ) -> None:
         self.definition, self.padding, self.longest = definition, padding, longest
+        self.by_word = by_word
+        self._kept: dict[str, list[int]] = {}
         self.tokenizer = Tokenizer.from_str(definition)
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
@@ -51,7 +64,7 @@ class Subwords:
         )
         tokenizer.train_from_iterator(texts, trainer)
         # With no added tokens, "<pad>" in a user's text stays text.
-        return cls(json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": []}))
+        return cls(json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": []}), by_word=True)
 
     @classmethod
     def pretrained(cls, name: str) -> Self:
@@ -70,14 +83,26 @@ class Subwords:
 
     def encode(self, text: str, framed: bool = False) -> list[int]:
         """`framed` adds what a pretrained model expects around one input, such as [CLS]."""
-        return self.tokenizer.encode(text, add_special_tokens=framed).ids
+        if not self.by_word:
+            return self.tokenizer.encode(text, add_special_tokens=framed).ids
+        ids: list[int] = []
+        for word in AFTER_A_WORD.split(text):
+            ids += self._kept.get(word) or self._pieces(word)
+        return ids
+
+    def _pieces(self, word: str) -> list[int]:
+        ids = self.tokenizer.encode(word).ids
+        if len(self._kept) < MOST_KEPT_WORDS and len(word) <= LONGEST_KEPT_WORD:
+            self._kept[word] = ids
+        return ids
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.tokenizer.decode(list(ids))
 
     def state_dict(self) -> dict[str, Any]:
         """The arguments that build it again."""
-        return {"definition": self.definition, "padding": self.padding, "longest": self.longest}
+        names = ("definition", "padding", "longest", "by_word")
+        return {name: getattr(self, name) for name in names}
 
     def __len__(self) -> int:
         return self.size
