@@ -1,7 +1,7 @@
 """Random access to the lines of a file of any size, in flat memory."""
 
-import json
 import os
+import pickle
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
@@ -56,38 +56,37 @@ class Storage:
 
 
 class _Indexed(ABC):
-    """Lines on disk. The index holds only the offset and first line of each block of them."""
+    """Items on disk. The index holds only the offset and first item of each block of them."""
 
-    def __init__(self, storage: Storage, name: object) -> None:
-        self.storage, self.name = storage, name
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
         self.offsets, self.firsts = array("q", [0]), array("q", [0])
+        self._latest: tuple[int, list[bytes]] = (0, [])  # Neighbours are often read in a row.
 
     def __len__(self) -> int:
         return self.firsts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        index = range(len(self))[index]
-        block = bisect_right(self.firsts, index) - 1
-        return self._parse(self._lines_of(block)[index - self.firsts[block]])
+        first, items = self._latest
+        if not first <= index < first + len(items):
+            index = range(len(self))[index]
+            block = bisect_right(self.firsts, index) - 1
+            first, items = self._latest = self.firsts[block], self._items_of(block)
+        return self._parse(items[index - first])
 
     def __iter__(self) -> Iterator[Any]:
         for block in range(len(self.offsets) - 1):
-            yield from map(self._parse, self._lines_of(block))
+            yield from map(self._parse, self._items_of(block))
 
-    def _add(self, block: bytes) -> None:
+    def _add(self, block: bytes, count: int) -> None:
         self.offsets.append(self.offsets[-1] + len(block))
-        self.firsts.append(len(self) + block.count(b"\n") + (not block.endswith(b"\n")))
-
-    def _lines_of(self, block: int) -> list[bytes]:
-        start, stop = self.offsets[block : block + 2]
-        content = self.storage.read(start, stop)
-        lines = content.removesuffix(b"\n").split(b"\n")
-        if len(content) < stop - start or len(lines) != self.firsts[block + 1] - self.firsts[block]:
-            raise UserError(f"{self.name} changed while it was in use. Run the command again.")
-        return lines
+        self.firsts.append(len(self) + count)
 
     @abstractmethod
-    def _parse(self, line: bytes) -> Any: ...
+    def _items_of(self, block: int) -> list[bytes]: ...
+
+    @abstractmethod
+    def _parse(self, item: bytes) -> Any: ...
 
 
 class Lines(_Indexed):
@@ -97,14 +96,14 @@ class Lines(_Indexed):
     """
 
     def __init__(self, path: str | Path) -> None:
-        path = Path(path).expanduser()
+        path = self.name = Path(path).expanduser()
         in_place = path.is_file() and path.suffix.lower() != ".gz"
         with opened(path) as file:
-            super().__init__(Storage(file if in_place else None), path)
+            super().__init__(Storage(file if in_place else None))
             # A character takes up to 4 bytes, so a line that is cut here is past the limit.
             while block := file.read(BLOCK) + file.readline(4 * LONGEST_LINE + 8):
                 self._check(block)
-                self._add(block)
+                self._add(block, block.count(b"\n") + (not block.endswith(b"\n")))
                 if not in_place:
                     self.storage.append(block)
         if len(self) == 1 and "\r" in self[0]:
@@ -128,29 +127,39 @@ class Lines(_Indexed):
         number = len(self) + block.count(b"\n", 0, position) + 1
         return f"{self.name}, line {number}"
 
-    def _parse(self, line: bytes) -> str:
+    def _items_of(self, block: int) -> list[bytes]:
+        start, stop = self.offsets[block : block + 2]
+        content = self.storage.read(start, stop)
+        lines = content.removesuffix(b"\n").split(b"\n")
+        if len(content) < stop - start or len(lines) != self.firsts[block + 1] - self.firsts[block]:
+            raise UserError(f"{self.name} changed while it was in use. Run the command again.")
+        return lines
+
+    def _parse(self, item: bytes) -> str:
         # A byte-order mark can start any line of files that were joined.
-        return line.decode().removeprefix("\ufeff").rstrip("\r")
+        return item.decode().removeprefix("\ufeff").rstrip("\r")
 
 
 class Spooled(_Indexed):
-    """JSON-able records that were streamed to disk, to be read in any order."""
+    """Records that were streamed to a temporary file of this process, to be read in any order."""
 
     def __init__(self, records: Iterable[Any]) -> None:
-        super().__init__(Storage(), "A temporary file")
-        block = bytearray()
-        for record in records:
-            block += json.dumps(record).encode() + b"\n"
-            if len(block) >= BLOCK:
-                self._write(block)
-        if block:
-            self._write(block)
+        super().__init__(Storage())
+        items, size = [], 0
+        for item in map(pickle.dumps, records):
+            items.append(item)
+            if (size := size + len(item)) >= BLOCK:
+                self._write(items)
+                items, size = [], 0
+        if items:
+            self._write(items)
 
-    def _write(self, block: bytearray) -> None:
-        content = bytes(block)
-        self.storage.append(content)
-        self._add(content)
-        block.clear()
+    def _write(self, items: list[bytes]) -> None:
+        self.storage.append(block := pickle.dumps(items))
+        self._add(block, len(items))
 
-    def _parse(self, line: bytes) -> Any:
-        return json.loads(line.decode())
+    def _items_of(self, block: int) -> list[bytes]:
+        return pickle.loads(self.storage.read(*self.offsets[block : block + 2]))
+
+    def _parse(self, item: bytes) -> Any:
+        return pickle.loads(item)
