@@ -1,12 +1,16 @@
+import inspect
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pytest
 import torch
+import yaml
+from harness import ROOT
 from torch import nn
 
 from runner.errors import UserError
 from runner.metrics import Tally
-from runner.tasks import Classification, Regression
+from runner.tasks import Classification, Regression, Tagging
 
 SCORES = torch.tensor([[2.0, 0, 0], [0, 3, 1], [0, 1, 2], [1, 0, 0.5]])
 LABELS = torch.tensor([0, 1, 1, 2])
@@ -67,6 +71,13 @@ def test_any_common_form_of_batch_and_model(model, batch, options):
     assert (found["loss"], found["accuracy"], found["recall"]) == (loss, 0.5, 0.5)
     unlabelled = dict(list(batch.items())[:-1]) if isinstance(batch, dict) else batch[:-1]
     assert task.predict(model, batch) == task.predict(model, unlabelled) == [0, 1, 2, 0]
+
+
+@pytest.mark.parametrize("task", [Classification, Regression, Tagging])
+def test_a_task_has_the_same_defaults_in_python_as_in_its_config(task):
+    node = yaml.safe_load((ROOT / f"conf/task/{task.__name__.lower()}.yaml").read_text())
+    defaults = {name: each.default for name, each in inspect.signature(task).parameters.items()}
+    assert node == defaults | {"_target_": ANY, "dataset": "${ref:dataset}"}
 
 
 def test_names_come_from_a_torchvision_style_split():
