@@ -106,6 +106,7 @@ BAD = [
     ("a.csv.gz", gzip.compress(CLEAN.encode())[:-50], "whole file"),
     ("a.jsonl", JSON_LINES + '{"kind": \n', "line 91: not valid JSON"),
     ("a.jsonl", "[1, 2]\n", "line 1: a list"),
+    ("a.json", json.dumps(ROWS, indent=2), "is one JSON array"),
     ("a.jsonl", JSON_LINES.replace("kind", "sort"), "no column 'kind'"),
     ("a.parquet", parquet(ROWS)[:-9], "not a whole Parquet file"),
     ("a.xlsx", "PK", "Save the sheet as CSV"),

@@ -127,6 +127,21 @@ def test_a_label_on_one_row_only_is_pointed_out(tmp_path, caplog):
     assert f"'200' ({path}, line 202)" in caplog.text
 
 
+def test_a_whole_number_with_a_point_is_the_same_label():
+    rows = [{"text": "a", "label": label} for label in (10.0, 2.0, 2, 10)]
+    dataset = LabelledText(train=rows, val=rows)
+    assert (dataset.label_names, column(dataset["val"], "label")) == ([2, 10], [1, 0, 0, 1])
+    earlier = LabelledText(train=rows, val=rows[:2])
+    earlier.load_state_dict(dataset.state_dict() | {"label_names": ["10.0", "2.0"]})
+    assert column(earlier["val"], "label") == [0, 1]
+
+
+def test_half_an_emoji_is_reported_by_file_and_line(tmp_path):
+    path = save(tmp_path / "a.jsonl", '{"text": "cut \\ud83d", "label": 1}\n')
+    with pytest.raises(UserError, match=r"a.jsonl, line 1: the text has '\\ud83d'"):
+        LabelledText(train=path, val=path)["val"]
+
+
 def test_truncation_is_a_choice():
     dataset = LabelledText(train=reviews(), units="words", max_length=3, truncate=True)
     (example,) = dataset.encode(["the film was quite good"])

@@ -1,6 +1,7 @@
 """Labelled text: one text and its class in each row of a table."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -11,7 +12,7 @@ import numpy as np
 
 from runner.datasets.corpus import RecordCorpus
 from runner.datasets.examples import Examples, texts_of
-from runner.datasets.labels import label_names
+from runner.datasets.labels import label_names, without_point
 from runner.datasets.lines import Lines, Spooled
 from runner.datasets.opening import ending
 from runner.datasets.records import JSON_LINES, PARQUET, Record, read_records, records_of
@@ -24,6 +25,7 @@ from runner.errors import UserError, listed
 log = logging.getLogger(__name__)
 
 ENDINGS = (".csv", ".tsv", *JSON_LINES, *PARQUET)
+SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can hold one, and UTF-8 has no bytes for it.
 
 
 class LabelledExamples(Examples):
@@ -58,12 +60,13 @@ class LabelledText(Tokenizing, RecordCorpus, LabelledSplits, LabelledTextSetting
         }
 
     def fit(self) -> dict[str, Any]:
+        records = self.records("train")
         counts: Counter[str] = Counter()
-        first: dict[str, str] = {}
-        for record in self.records("train"):
-            counts[record["label"]] += 1
-            first.setdefault(record["label"], record["where"])
-        if lone := [f"{label!r} ({first[label]})" for label, n in counts.items() if n == 1]:
+        for label, count in Counter(record["label"] for record in records).items():
+            counts[without_point(label)] += count
+        if 1 in counts.values():
+            rows = (row for row in records if counts[without_point(row["label"])] == 1)
+            lone = [f"{row['label']!r} ({row['where']})" for row in rows]
             log.warning("Check these labels, each on one training row: %s.", listed(lone, 3))
         texts = (self.spaced(record["text"]) for record in self.sample())
         return {"vocabulary": self.fit_tokenizer(texts), "label_names": label_names(counts)}
@@ -106,6 +109,11 @@ class LabelledText(Tokenizing, RecordCorpus, LabelledSplits, LabelledTextSetting
 
     def _text(self, record: Record) -> dict[str, str]:
         text = record.cells[self.text].strip().replace("\r\n", "\n")
+        if self.units == "subwords" and not text.isascii() and (half := SURROGATE.search(text)):
+            raise UserError(
+                f"{record.where}: the text has {half[0]!a}, half of a character such as an emoji "
+                "that was cut off. Remove it."
+            )
         return {"text": text, "where": record.where}
 
     def _labelled(self, record: Record) -> dict[str, str]:

@@ -21,6 +21,12 @@ def label_names(values: Iterable[Label]) -> list[Label]:
     return sorted(texts)
 
 
+def without_point(label: str) -> str:
+    """pandas writes 1 as 1.0 once its column has had a gap."""
+    whole = label.removesuffix(".0")
+    return whole if whole.removeprefix("-").isdecimal() else label
+
+
 def label_names_of(dataset: Any) -> Sequence[Any]:
     """Any dataset's `label_names`, else its training split's `classes`, as torchvision has them."""
     if hasattr(dataset, "label_names"):
@@ -38,8 +44,9 @@ class LabelIds:
 
     def __call__(self, label: Label, where: str) -> int:
         """`where` is for the message, such as "dev.tsv, line 3"."""
+        text = str(label)
         try:
-            return self.ids[str(label)]
+            return self.ids[text if text in self.ids else without_point(text)]
         except KeyError:
             raise UserError(
                 f"{where}: the label {label!r} is not in the training split, which has "

@@ -109,6 +109,11 @@ def json_rows(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
             try:
                 yield number, json.loads(line)
             except (ValueError, RecursionError) as error:
+                if number == 1 and line.strip() in ("[", "[{"):
+                    raise UserError(
+                        f"{path} is one JSON array. Save it as JSON Lines, one object on each "
+                        "line, as `jq -c '.[]'` does."
+                    ) from error
                 raise UserError(
                     f"{path}, line {number}: not valid JSON ({getattr(error, 'msg', error)}). "
                     "JSON Lines has one whole object on each line."
