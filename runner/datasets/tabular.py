@@ -43,8 +43,8 @@ class Tabular(ShapedSplits, TableSettings):
         whole = Partition.of(self, self.val_fraction, self.test_fraction)
         self.partition = whole.without(self.own_files)
 
-    @property
-    def kind(self) -> str:  # type: ignore[misc]
+    @property  # type: ignore[misc]
+    def kind(self) -> str:
         """What the setting of this name came to: never auto."""
         return self.fitted["kind"]
 
