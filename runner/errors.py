@@ -16,6 +16,7 @@ HINTS = {
     "index out of range in self": f"An id has no row in an embedding. {SIZE_FROM_DATA}",
     "mat1 and mat2 shapes": f"A layer does not fit its input. {SIZE_FROM_DATA}",
     "must have the same dtype": "The data and the model differ in type. Give the data as float32.",
+    "primitive descriptor for the LSTM": "On this CPU, cast an LSTM's input to autocast's type.",
 }
 
 
@@ -37,12 +38,15 @@ class Failure(UserError):
 class ExperimentChanged(UserError):
     """A resume that would no longer be the same experiment."""
 
-    def __init__(self, run: object, changes: Iterable[str]) -> None:
+    def __init__(self, run: object, changes: Iterable[str], advice: str | None = None) -> None:
         listing = "".join(f"\n  {change}" for change in changes)
+        advice = advice or (
+            "To start a new run from its weights, take the command that began it, with its "
+            f"experiment=, leave out run= and add {shlex.quote(f'init={run}')}"
+        )
         super().__init__(
-            f"The run in {run} cannot continue, because this would change the experiment:{listing}"
-            "\nTo start a new run from its weights, leave out run= and add "
-            + shlex.quote(f"init={run}")
+            f"The run in {run} cannot continue, because this would change the experiment:"
+            f"{listing}\n{advice}"
         )
 
 

@@ -1,6 +1,7 @@
 """What the user sees: messages, progress bars and tables."""
 
 import logging
+import shutil
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +13,8 @@ from typing import Any, ClassVar, Self
 from runner.store.secrets import masked
 
 log = logging.getLogger("runner")
+
+LONGEST_WHOLE_WORD, GAP = 30, 3
 
 
 class MaskingFormatter(logging.Formatter):
@@ -56,22 +59,45 @@ def number(value: Any) -> str:
     return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
+def line_width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else 200
+
+
 def show_table(rows: Iterable[Sequence[Any]], columns: Sequence[str] | None = None) -> None:
-    """Print and log a table. Cells stay text, whatever markup they hold."""
+    """Print and log a table. Cells stay text, whatever markup they hold.
+
+    Lines are broken between words. Columns that still do not fit follow in a table of their own.
+    """
     from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=box.SIMPLE_HEAD, show_header=bool(columns), show_edge=False, pad_edge=False)
-    cells = [[Text(number(cell)) for cell in row] for row in rows]
-    for name in columns or [""] * len(cells[0]):
-        table.add_column(Text(name), overflow="fold")
-    for row in cells:
-        table.add_row(*row)
-    console = Console(color_system=None, width=None if sys.stdout.isatty() else 200)
-    lines = console.render_lines(table, pad=False)
-    log.info("\n".join("".join(part.text for part in line).rstrip() for line in lines))
+    cells = [list(map(number, row)) for row in rows]
+    names, width = columns or [""] * len(cells[0]), line_width()
+    words = (" ".join(column).split() for column in zip(names, *cells, strict=True))
+    least = [min(max(map(len, each), default=1), LONGEST_WHOLE_WORD) for each in words]
+    for places in _fitting(least, width):
+        table = Table(
+            box=box.SIMPLE_HEAD, show_header=bool(columns), show_edge=False, pad_edge=False
+        )
+        for place in places:
+            table.add_column(Text(names[place]), overflow="fold", min_width=least[place])
+        for row in cells:
+            table.add_row(*(Text(row[place]) for place in places))
+        lines = Console(color_system=None, width=width).render_lines(table, pad=False)
+        log.info("\n".join("".join(part.text for part in line).rstrip() for line in lines))
+
+
+def _fitting(widths: list[int], room: int) -> list[list[int]]:
+    """The columns of each table. All begin with the first, which names the rows."""
+    tables = [[0]]
+    for place in range(1, len(widths)):
+        needed = sum(widths[each] + GAP for each in tables[-1]) + widths[place]
+        if needed > room and len(tables[-1]) > 1:
+            tables.append([0])
+        tables[-1].append(place)
+    return tables
 
 
 class Bar:

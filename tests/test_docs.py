@@ -44,3 +44,11 @@ def test_every_setting_is_in_the_manual():
     fields = (dataclasses.fields(kind) for kind in (*SETTINGS.values(), EvaluatorSettings))
     names = [field.name for group in fields for field in group]
     assert [name for name in names if not re.search(rf"[`.]{name}[`=]", manual)] == []
+
+
+def test_the_manuals_experiment_file_trains_the_starter(project, tmp_path_factory):
+    page, empty = (ROOT / "docs/your-project.md").read_text(), tmp_path_factory.mktemp("empty")
+    project.run("command=init", cwd=empty)
+    (text,) = re.findall(r"```yaml\n(# @package _global_\n(?:.*\n)*?)```", page)
+    (empty / "conf/experiment/shown.yaml").write_text(text)
+    assert "best step" in project.run("experiment=shown", "debug=smoke", cwd=empty)

@@ -39,6 +39,7 @@ def mistaken(shared_project):
     shared_project.write("conf/task/greedy.yaml", "_target_: mistakes.greedy")
     shared_project.write("conf/model/broken.yaml", "_target_: toys.Tagger\n  width: [8")
     shared_project.write("conf/experiment/headless.yaml", "trainer: {max_epochs: 1}")
+    shared_project.write("conf/experiment/choosing.yaml", "defaults: [{override /model: cnn}]")
     return shared_project
 
 
@@ -59,6 +60,10 @@ def mistaken(shared_project):
         ("init=nowhere", "nowhere does not exist", "Give a run"),
         ("model=broken", "not valid YAML", "broken.yaml"),
         ("experiment=headless", "must begin with", "# @package _global_"),
+        ("experiment=choosing", "must begin with", "# @package _global_"),
+        ("ckpt_path=a", "ckpt_path is not a known key", "run=FOLDER to resume"),
+        ("+data.batch_size=8", "data is not a known key", "batching"),
+        ("trainer.devices=2", "trainer.devices is not a known key", "trainer.processes"),
         ("experiment=table", "dataset.path", "Add dataset.path=..."),
         ("seed=${oc.env:NO_SUCH_SEED}", "seed cannot be resolved", "NO_SUCH_SEED"),
         ("optimizer.lr=1,2", "sweep", "--multirun"),

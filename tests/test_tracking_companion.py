@@ -18,8 +18,8 @@ from tracked import View, finished, journal_points, rank, save, started, train
 
 from runner.store.folder import RunFolder
 from runner.tracking import progress
-from runner.tracking.environment import silence_telemetry
 from runner.tracking.courier import Courier
+from runner.tracking.environment import silence_telemetry
 from runner.tracking.viewer import free_port
 
 FULL = "it's full"  # A name that the shell needs quoted.

@@ -9,4 +9,5 @@ batching:
     size: ${batching.batch_size}
 trainer: {max_epochs: null, max_steps: 200, test_split: null}
 evaluator: {val: {split: train, every: 20steps, batch_size: null, batches: 1, fixed: true}}
+callbacks: {early_stopping: null}
 tracking: {enabled: false, every: 20steps}

@@ -3,7 +3,7 @@
 from typing import Self
 
 from runner.engine.step import Step
-from runner.terminal import Bar, log, number
+from runner.terminal import Bar, line_width, log, number
 
 SCORES_A_LINE = 3
 
@@ -25,12 +25,22 @@ class ProgressBar:
         if "train/loss" in step.metrics:
             self._loss = f"  train/loss {number(step.metrics['train/loss'])}"
         for name in step.evaluated:
-            scores = [
-                f"{key} {number(score)}"
-                for key, score in step.metrics.items()
-                if key.startswith(f"{name}/") and isinstance(score, float)
-            ]
-            epoch = f"epoch {progress.epoch}, " if progress.epoch_ended else ""
-            log.info("%sstep %d: %s", epoch, progress.step, "  ".join(scores[:SCORES_A_LINE]))
+            log.info("%s", _line(step, name))
         if self._bar.due():
             self._bar.show(step.training.fraction_done(), f"step {progress.step}{self._loss}")
+
+
+def _line(step: Step, evaluator: str) -> str:
+    """The loss, the score that ranks, and what else fits. A loss's terms come last."""
+    progress, loss = step.progress, f"{evaluator}/loss"
+    first = (loss, step.training.keeper.policy.monitor)
+    names = [
+        k for k, v in step.metrics.items() if k.startswith(f"{evaluator}/") and type(v) is float
+    ]
+    names.sort(key=lambda name: (name not in first, name.startswith(f"{loss}/")))
+    epoch = f"epoch {progress.epoch}, " if progress.epoch_ended else ""
+    start = f"{epoch}step {progress.step}: "
+    scores = [f"{name} {number(step.metrics[name])}" for name in names[:SCORES_A_LINE]]
+    while len(scores) > len(first) and len(start + "  ".join(scores)) > line_width():
+        scores.pop()
+    return start + "  ".join(scores)

@@ -28,9 +28,16 @@ def check_consistency(subject: Subject, options: CheckSettings) -> list[Finding]
         sample = Sample(trial.learner, source, picks, options.tolerance)
         if crash := _crash_alone(sample):
             return [crash]
-        findings = _outputs(sample) + task_findings(sample)
-        if any(finding.status == "failed" for finding in findings):
-            findings[:0] = _first_to_differ(sample)
+        outputs = _outputs(sample)
+        findings = outputs + task_findings(sample)
+        if failed := [finding for finding in findings if finding.status == "failed"]:
+            if any(finding.status in ("failed", "skipped") for finding in outputs):
+                findings[:0] = _first_to_differ(sample)
+            elif failed[0].where.endswith("(total)") and sample.repeats:
+                failed[0].explain(
+                    "the model's outputs agree, so look in the task: a total must be a sum over "
+                    'real items, as with reduction="sum"'
+                )
             if not sample.repeats:
                 next(finding for finding in findings if finding.status == "failed").explain(
                     "the same batch gives another result each time, as with dropout left on "

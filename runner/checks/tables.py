@@ -14,11 +14,12 @@ def show_checks(report: Report) -> None:
     for check, findings in report.by_check().items():
         if len(findings) > MOST_ROWS:
             findings = sorted(findings, key=lambda f: -f.severity[0])[:MOST_ROWS]
+        rows.append([check, "", "", "", ""])
         rows += [
-            [check, f"{f.what} {f.where}".strip(), RESULTS[f.status], *_sizes(f), _remark(f)]
+            [f"  {f.what} {f.where}".rstrip(), RESULTS[f.status], *_sizes(f), _remark(f)]
             for f in findings
         ]
-    show_table(rows, ["check", "what", "result", "error", "limit", ""])
+    show_table(rows, ["check", "result", "error", "limit", ""])
     _show_footnote(report)
 
 

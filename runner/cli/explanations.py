@@ -8,7 +8,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from runner.config.validation import unknown_key
+from runner.config.validation import CALLED_HERE, no_header, unknown_key
 from runner.errors import UserError, suggest
 
 
@@ -22,9 +22,13 @@ def explained(error: Exception, folders: Sequence[Path]) -> UserError | None:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         return UserError(f"{group}={name} is not an option. {suggest(name, error.options)}")
+    if headless := re.search(r"Could not override '\w+@(experiment|debug)\.", text):
+        return no_header(headless[1])
     overridden = re.match(r"Could not override '([^']+)'", text)
     if overridden and isinstance(cause, OmegaConfBaseException) and cause.parent_node is not None:
         key = str(cause.full_key)
+        if key in CALLED_HERE:
+            return unknown_key(key, [])
         parent, dot, _ = key.rpartition(".")
         groups = [] if parent else [p.name for f in folders for p in f.iterdir() if p.is_dir()]
         valid = [f"{parent}{dot}{name}" for name in (*cause.parent_node, *groups)]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from runner.config.validation import validated
@@ -18,6 +19,12 @@ from runner.terminal import log, show_table
 def run(config: DictConfig) -> None:
     folder = chosen_folder(config)
     job = TrainingJob(folder, config, validated(config))
+    if (
+        config.run is not None
+        and not folder.is_run()
+        and len(HydraConfig.get().overrides.task) == 1
+    ):
+        log.info("%s holds no run to continue, so the default experiment starts there.", config.run)
     with delivering(config) as courier:
         try:
             job.run(courier.follow) if courier else job.run()

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +12,9 @@ from runner.config.digests import data_files, environment_digests
 from runner.config.keys import as_list, leaves, looks_like_path, plain
 from runner.config.public import public_config
 from runner.config.saved import MOMENTARY, load_config
-from runner.engine.settings import LIMITS
+from runner.engine.settings import may_change
 from runner.store.folder import RunFolder
 
-# What a resume may change, as it leaves the experiment what it is.
-FREE_KEYS = (
-    *("tracking.*", "batching.workers", "evaluator.*.sort", "scheduler.length"),
-    *(f"checkpoints.{name}" for name in ("every", "keep_last", "keep_best")),
-    *(f"trainer.{name}" for name in LIMITS),
-    *(f"trainer.{name}" for name in ("device", "processes", "strategy", "micro_batches")),
-    *(
-        f"trainer.{name}"
-        for name in ("nonfinite", "compile", "channels_last", "deterministic", "test_split")
-    ),
-)
 OBSERVER = re.compile(r"runner\.callbacks\.(?!EarlyStopping)\w+")
 
 
@@ -58,7 +46,7 @@ def changes(folder: RunFolder, config: DictConfig, values: dict[str, Any]) -> It
 
 def _is_free(key: str, old: Any, new: Any, targets: dict[str, Any], values: dict[str, Any]) -> bool:
     top, name, *_ = [*key.split("."), ""]
-    if any(fnmatchcase(key, pattern) for pattern in FREE_KEYS):
+    if may_change(key):
         return True
     if top == "callbacks":
         return bool(OBSERVER.fullmatch(str(targets.get(f"callbacks.{name}._target_"))))

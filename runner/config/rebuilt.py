@@ -17,6 +17,7 @@ from runner.engine.evaluator import Evaluator
 from runner.engine.learner import Learner
 from runner.engine.settings import Compute
 from runner.engine.world.world import World
+from runner.errors import UserError
 from runner.store.trained import Trained
 
 
@@ -83,7 +84,11 @@ class Rebuilt:
             self.own_part_of(trained.carried),
             trained.task_state if own_task else None,
         )
-        learner.become(Trained(weights, trained.step, carried, task_state), self._as_built)
+        try:
+            learner.become(Trained(weights, trained.step, carried, task_state), self._as_built)
+        except UserError as error:
+            error.add_note("A path in checkpoint= brings no config. run=FOLDER brings the run's.")
+            raise
 
     def own_part_of(self, carried: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
         """Holders are numbered: the learner's container, the model's modules, then the task's."""

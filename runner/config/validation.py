@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,9 +15,25 @@ from runner.config.public import remember_secrets
 from runner.engine.settings import EvaluatorSettings
 from runner.errors import UserError, listed, suggest
 from runner.settings import BadValue, check_type
+from runner.store.folder import RunFolder
 
 KNOWN_KEYS = {*REPLACED_GROUPS, *SETTINGS, "evaluator", "callbacks", "seed", "init"}
 KNOWN_KEYS |= {"init_ignore", "init_fitted"}
+# Lightning's and lightning-hydra-template's, which the nearest name would mislead about.
+CALLED_HERE = {
+    "ckpt_path": "run=FOLDER to resume, or init=FOLDER to start from its weights",
+    "data": "dataset, and batching for the batch size and the workers",
+    "logger": "tracking",
+    "trainer.accelerator": "trainer.device",
+    "trainer.accumulate_grad_batches": "trainer.micro_batches",
+    "trainer.check_val_every_n_epoch": "evaluator.val.every",
+    "trainer.devices": "trainer.processes",
+    "trainer.fast_dev_run": "debug=smoke",
+    "trainer.gradient_clip_val": "trainer.clip_norm",
+    "trainer.limit_val_batches": "evaluator.val.batches",
+    "trainer.log_every_n_steps": "tracking.every",
+    "trainer.val_check_interval": "evaluator.val.every",
+}
 
 
 class UnknownKey(UserError):
@@ -62,11 +79,17 @@ def settings_from(key: str, node: Mapping[str, Any], kind: Any) -> Any:
 
 
 def unknown_key(key: str, valid: list[str]) -> UserError:
+    if key in CALLED_HERE:
+        return UnknownKey(f"{key} is not a known key. Here that is {CALLED_HERE[key]}.")
     parent, dot, name = key.rpartition(".")
     # By the last part alone, since a shared prefix makes any two keys look alike.
     nearest = difflib.get_close_matches(name, [each.rpartition(".")[2] for each in valid], n=1)
     hint = f"Did you mean {parent}{dot}{nearest[0]}?" if nearest else suggest("", valid)
     return UnknownKey(f"{key} is not a known key. {hint}".strip())
+
+
+def no_header(group: str) -> UserError:
+    return UserError(f"The {group} file must begin with the line: # @package _global_")
 
 
 def _mapping(key: str, node: Any) -> dict[str, Any]:
@@ -80,10 +103,14 @@ def _check_own_keys(config: DictConfig, values: dict[str, Any]) -> None:
     written = str(OmegaConf.to_container(config))
     nested = {name: f"{key}.{name}" for key in SETTINGS for name in values.get(key) or ()}
     for key in values.keys() - KNOWN_KEYS:
-        if f"${{{key}" in written or f"${{ref:{key}" in written:
+        if re.search(rf"\$\{{(ref:)?{re.escape(str(key))}\b", written):
             continue
+        # `data=v2` may only label a run, and a run that was begun with such a key goes on.
+        is_setting = isinstance(values[key], dict) or (key == "ckpt_path" and values[key])
+        if key in CALLED_HERE and is_setting and not RunFolder(str(config.run)).is_run():
+            raise unknown_key(key, [])
         if key in ("experiment", "debug"):
-            raise UserError(f"The {key} file must begin with the line: # @package _global_")
+            raise no_header(key)
         if key in nested:
             raise UserError(f"{key} has no effect at the top level. Did you mean {nested[key]}?")
         if nearest := difflib.get_close_matches(str(key), KNOWN_KEYS | unsaved_keys(), 1, 0.8):

@@ -50,6 +50,14 @@ class Experiment:
         None  # Sets the weights that training starts from.
     )
 
+    def __post_init__(self) -> None:
+        for name in ("evaluator", "callbacks"):
+            if not isinstance(given := getattr(self, name), Mapping):
+                raise UserError(
+                    f"`{name}` is a {type(given).__name__}. Give each a name, in a mapping: "
+                    f'{name}={{"NAME": ...}}.'
+                )
+
 
 def assemble(
     settings: TrainerSettings,

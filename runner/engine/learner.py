@@ -33,8 +33,12 @@ class Learner:
     def __init__(self, model: Any, task: Task, world: World, compute: Compute, seed: int) -> None:
         if not isinstance(model, nn.Module):
             raise UserError(f"`model` built to a {type(model).__name__}, not to an nn.Module.")
-        if not callable(task):
-            raise UserError(f"`task` built to a {type(task).__name__}, which cannot be called.")
+        no_forward = getattr(type(task), "forward", None) is nn.Module.forward
+        if not callable(task) or (no_forward and hasattr(task, "training_step")):
+            raise UserError(
+                f"`task` built to a {type(task).__name__}, which cannot be called. In place of a "
+                "training_step, give it __call__(self, model, batch), or as a module `forward`."
+            )
         self.model, self.task = model, task
         self.world, self.compute, self.seed = world, compute, seed
         self.whole_batch = bool(getattr(task, "whole_batch", False))

@@ -2,12 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Literal
 
 from runner.engine.duration import Duration
 from runner.settings import BadValue, Settings
 
 LIMITS = ("max_epochs", "max_steps", "max_time")
+# What a resume may change, as it leaves the experiment what it is.
+FREE_KEYS = (
+    *("tracking.*", "batching.workers", "evaluator.*.sort", "scheduler.length"),
+    *(f"checkpoints.{name}" for name in ("every", "keep_last", "keep_best")),
+    *(f"trainer.{name}" for name in LIMITS),
+    *(f"trainer.{name}" for name in ("device", "processes", "strategy", "micro_batches")),
+    *(
+        f"trainer.{name}"
+        for name in ("nonfinite", "compile", "channels_last", "deterministic", "test_split")
+    ),
+)
 
 
 @dataclass(kw_only=True)
@@ -97,3 +109,7 @@ class Tracking(Settings):
     def __post_init__(self) -> None:
         self.period = Duration.parse("every", self.every)
         super().__post_init__()
+
+
+def may_change(key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in FREE_KEYS)

@@ -70,7 +70,12 @@ class Callbacks:
         self._foreign = {n for n, each in callbacks.items() if not is_from(each, "runner")}
         for name, callback in callbacks.items():
             if not callable(callback):
-                raise UserError(f"callbacks.{name} is not callable. Give it a _target_.")
+                fix = (
+                    "Give it a _target_."
+                    if isinstance(callback, Mapping | str | int | float)
+                    else "There are no hooks: give it __call__(self, step), and every='1epoch'."
+                )
+                raise UserError(f"callbacks.{name} is not callable. {fix}")
             every = getattr(callback, "every", None)
             period = None if every is None else Duration.parse(f"callbacks.{name}.every", every)
             shared = getattr(callback, "every_process", True)

@@ -13,6 +13,8 @@ from runner.engine.assembly import Experiment, assemble
 from runner.engine.learner import Learner
 from runner.engine.nonfinite import NonFinite
 from runner.engine.settings import TrainerSettings, limits_of
+from runner.engine.slips import look_for_slips
+from runner.engine.terms import Terms
 from runner.engine.training import Training
 from runner.engine.world.world import World
 from runner.errors import ExperimentChanged, Interrupted, UserError
@@ -46,6 +48,9 @@ class Trainer(TrainerSettings):
             if world.is_main:
                 stack.enter_context(folder.hold())
                 folder.describe()
+            # The command holds a resume against the run's config, before it comes here.
+            from_python = world.is_main and not folder.config_path.exists()
+            terms = Terms(folder, self, experiment) if from_python else None
             sources = Sources(
                 experiment.dataset,
                 experiment.batching,
@@ -63,6 +68,11 @@ class Trainer(TrainerSettings):
                 Learner(experiment.model, experiment.task, world, self, 0).load_weights(last)
             else:
                 training = assemble(self, experiment, sources, world, folder)
+                if not training.progress.step:
+                    look_for_slips(training)
+                if terms:
+                    terms.settle(training.update.optimizer)
+                    stack.callback(terms.close)
                 if world.is_main:
                     ready()
                     monitor = training.keeper.monitor

@@ -19,5 +19,8 @@ def initialise(learner: Learner, values: dict[str, Any]) -> None:
     try:
         learner.load_weights({"model": weights["model"]}, matching(keys, ignore, "init_ignore"))
     except UserError as error:
-        error.add_note("Name those that are to keep their fresh values with init_ignore=[NAME].")
+        error.add_note(
+            "init= brings no config, so choose the weights' own model, as with experiment=NAME. "
+            "Name those that are to keep their fresh values with init_ignore=[NAME]."
+        )
         raise

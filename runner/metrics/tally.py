@@ -79,7 +79,7 @@ def scores_of(name: str, computed: Any) -> dict[str, Score]:
     if isinstance(computed, str | Table | Matrix):
         return {name: computed}
     try:
-        return {name: float(computed)}
+        return {name: float(computed.detach() if isinstance(computed, Tensor) else computed)}
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(
             f"{name} is a {type(computed).__name__}, which cannot be recorded. "
