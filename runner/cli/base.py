@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
@@ -20,7 +21,7 @@ def based_on_run(
     primary: str, typed: list[Typed], folders: list[Path], sweeping: bool
 ) -> tuple[str, list[Typed]]:
     """The name of the primary config, and the overrides that then apply to it."""
-    base: Any = OmegaConf.to_container(OmegaConf.load(SHIPPED / "config.yaml"))
+    base = yaml.safe_load((SHIPPED / "config.yaml").read_bytes())
     slots = {next(iter(entry)) for entry in base["defaults"] if isinstance(entry, dict)}
     typed = [replace(t, prefix="") if t.key in slots and t.prefix != "~" else t for t in typed]
     run = next((each.text() for each in reversed(typed) if each.key == "run"), None)

@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from runner.errors import Interrupted, UserError, headline, listed
 from runner.store.files import FORMAT, read_versioned, write_json
 from runner.store.journal import Journal, read_journal
@@ -114,10 +112,10 @@ class RunFolder:
                 "Give run= a new or empty folder."
             )
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.lock_path)
+        lock = self._lock()
         try:
             lock.acquire(timeout=LOCK_PATIENCE_SECONDS)
-        except Timeout:
+        except TimeoutError:
             raise UserError(
                 f"Another job is running in {self.path}. Wait for it, or give run= another folder."
             ) from None
@@ -127,6 +125,11 @@ class RunFolder:
         finally:
             self._held = False
             lock.release()
+
+    def _lock(self) -> Any:
+        from filelock import FileLock  # Here, so that `--cfg` and a refusal do not wait for it.
+
+        return FileLock(self.lock_path)
 
     def begin(self, step: int = 0) -> None:
         """Record that work starts or continues. `result.json` exists only between such spells."""
@@ -151,14 +154,14 @@ class RunFolder:
     def settle(self) -> bool:
         """Whether no job holds the folder. If one died holding it, record it as interrupted."""
         try:
-            with FileLock(self.lock_path, blocking=False):
+            with self._lock().acquire(blocking=False):
                 if not self.result_path.exists() and self.journal.path.exists():
                     result = self.result()
                     if result["status"] == "running":
                         self.end("interrupted")
                     else:
                         write_json(self.result_path, result)
-        except Timeout:
+        except TimeoutError:
             return False
         return True
 
