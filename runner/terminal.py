@@ -70,6 +70,7 @@ def show_table(rows: Iterable[Sequence[Any]], columns: Sequence[str] | None = No
     """
     from rich import box
     from rich.console import Console
+    from rich.padding import Padding
     from rich.table import Table
     from rich.text import Text
 
@@ -84,7 +85,8 @@ def show_table(rows: Iterable[Sequence[Any]], columns: Sequence[str] | None = No
         for place in places:
             table.add_column(Text(names[place]), overflow="fold", min_width=least[place])
         for row in cells:
-            table.add_row(*(Text(row[place]) for place in places))
+            name = Padding.indent(Text(row[0].lstrip()), len(row[0]) - len(row[0].lstrip()))
+            table.add_row(name, *(Text(row[place]) for place in places[1:]))
         lines = Console(color_system=None, width=width).render_lines(table, pad=False)
         log.info("\n".join("".join(part.text for part in line).rstrip() for line in lines))
 

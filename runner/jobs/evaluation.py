@@ -155,7 +155,10 @@ class EvaluationJob:
             ]
             for row in self.rows
         ]
-        show_table(lines, ["step", *names])
+        if len(lines) == 1:
+            show_table(zip(["step", *names], lines[0], strict=True))
+        else:
+            show_table(lines, ["step", *names])
         log.info("Recorded in %s", shown(self.folder.path))
 
 
