@@ -52,7 +52,14 @@ def watching(work: Callable[[], T]) -> tuple[T, bool]:
 
 
 def _draws() -> tuple[float, float, float]:
-    return torch.rand((), dtype=torch.float64).item(), np.random.random(), random.random()
+    return _scratch().uniform_().item(), np.random.random(), random.random()
+
+
+@cache
+def _scratch() -> torch.Tensor:
+    """Filling one tensor again takes a third of the time that making one does."""
+    with torch.inference_mode(False):
+        return torch.empty((), dtype=torch.float64, device="cpu")
 
 
 @cache

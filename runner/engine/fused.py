@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from runner.engine.scalars import as_float32
 from runner.engine.world.shards import is_sharded
 
 
@@ -68,7 +69,11 @@ class Adam(_Lean, torch.optim.Adam):
             tensors: Any = ([], [], [], [], [], [])
             self._init_group(group, *tensors)
             if tensors[0]:
-                torch._foreach_add_(tensors[-1], 1)
+                steps = tensors[-1]
+                if steps[0].is_cpu:
+                    torch._foreach_add_(steps, as_float32(1), alpha=1.0)
+                else:
+                    torch._foreach_add_(steps, 1)
                 decoupled = group["decoupled_weight_decay"]
                 kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
                 with torch.no_grad():

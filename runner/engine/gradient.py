@@ -8,6 +8,7 @@ from torch import Tensor
 
 from runner.batching.deal import Part, Share
 from runner.engine.learner import Learner, Task
+from runner.engine.scalars import as_float32
 from runner.engine.world.shards import is_sharded, laid_out_like, local
 from runner.errors import UserError, listed
 from runner.metrics.mean import Mean
@@ -37,7 +38,7 @@ class Gradient:
         values = self._forward(share.parts[0])
         only = values.get("loss")
         if type(only) is Mean and getattr(only.total, "requires_grad", False):
-            loss: Any = only.total / _or_one(only.count)  # The usual case, in fewer operations.
+            loss: Any = _mean(only)  # The usual case, in fewer operations.
         else:
             terms = _terms(values)
             loss = _divided(terms, {name: term.count for name, term in terms.items()})
@@ -145,6 +146,12 @@ def _divided(terms: dict[str, Mean], counts: dict[str, Any]) -> Tensor:
             ".item(), .detach() or no_grad, and leave some parameter unfrozen."
         )
     return torch.as_tensor(loss)
+
+
+def _mean(term: Any) -> Any:
+    count = _or_one(term.count)
+    plain = type(count) is int and term.total.dtype == torch.float32
+    return term.total / (as_float32(count) if plain else count)
 
 
 def _or_one(count: Any) -> Any:
