@@ -38,14 +38,16 @@ class Failure(UserError):
 class ExperimentChanged(UserError):
     """A resume that would no longer be the same experiment."""
 
-    def __init__(self, run: object, changes: Iterable[str], advice: str | None = None) -> None:
+    def __init__(
+        self, run: object, changes: Iterable[str], advice: str | None = None, kind: str = "run"
+    ) -> None:
         listing = "".join(f"\n  {change}" for change in changes)
         advice = advice or (
             "To start a new run from its weights, take the command that began it, with its "
             f"experiment=, leave out run= and add {shlex.quote(f'init={run}')}"
         )
         super().__init__(
-            f"The run in {run} cannot continue, because this would change the experiment:"
+            f"The {kind} in {run} cannot continue, because this would change the experiment:"
             f"{listing}\n{advice}"
         )
 

@@ -13,6 +13,7 @@ from runner.jobs.folders import chosen_folder
 from runner.jobs.hints import browse_command, resume_command, shown
 from runner.jobs.training import TrainingJob
 from runner.store.folder import RunFolder
+from runner.store.journal import TEST_PREFIXES
 from runner.terminal import log, show_table
 
 
@@ -45,7 +46,7 @@ def _show_summary(folder: RunFolder, values: dict[str, Any]) -> None:
             ("best step", best["step"]),
             (f"best {values['checkpoints']['monitor']}", best["score"]),
         ]
-    prefixes = tuple(f"{name}/" for name in (*values["evaluator"], "test", "test_best"))
+    prefixes = (*(f"{name}/" for name in values["evaluator"]), *TEST_PREFIXES)
     rows += [
         (name, score) for name, score in result["metrics"].items() if name.startswith(prefixes)
     ]

@@ -16,6 +16,7 @@ from runner.errors import UserError, listed
 from runner.metrics.direction import Monitor, natural_mode
 from runner.metrics.tally import Score, Tally
 from runner.signals import StopRequest
+from runner.store.journal import TEST_PREFIXES
 
 
 class Evaluations:
@@ -107,7 +108,8 @@ class Evaluations:
         """A full pass over the test split, with the weights that the model has now."""
         assert self.tester
         tally = self.tester(self._learner, self._sources[self.tester.split], self._stop)
-        return tally.compute("test_best/" if "test" in self.evaluators else "test/")
+        usual, apart = TEST_PREFIXES
+        return tally.compute(apart if "test" in self.evaluators else usual)
 
     def _binding_sizes(self) -> dict[str, int | None]:
         return {n: e.batch_size for n, e in self.evaluators.items() if self._learner.whole_batch}

@@ -13,6 +13,7 @@ from runner.errors import UserError
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
+SUMMARIES = SUMMARY_TABLE, SUMMARY_PLOT, BEST_OVERRIDES = "summary.csv", "summary.png", "best.txt"
 
 
 @contextmanager

@@ -20,6 +20,8 @@ from pathlib import Path
 from typing import Any
 
 Entry = dict[str, Any]
+# What the final test's scores begin with. The second is for a run with an evaluator named `test`.
+TEST_PREFIXES = ("test/", "test_best/")
 
 
 def read_journal(path: Path, offset: int = 0) -> Iterator[tuple[Entry, int]]:

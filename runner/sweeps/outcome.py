@@ -7,7 +7,7 @@ from typing import Any
 from runner.errors import Interrupted, headline
 from runner.metrics.direction import as_loss
 from runner.store.folder import RunFolder
-from runner.store.journal import read_journal
+from runner.store.journal import TEST_PREFIXES, read_journal
 from runner.store.secrets import masked
 from runner.sweeps.trial import Trial
 
@@ -46,9 +46,7 @@ class Outcome:
         )
         self.status = "pruned" if pruned and self.status == "finished" else self.status
         self.error = result.get("error", "")
-        self.tests = {
-            k: v for k, v in result["metrics"].items() if k.startswith(("test/", "test_best/"))
-        }
+        self.tests = {k: v for k, v in result["metrics"].items() if k.startswith(TEST_PREFIXES)}
         if result["best"]:
             self.score, self.step = result["best"]["score"], result["best"]["step"]
         elif scores := [

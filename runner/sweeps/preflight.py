@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.config.changes import changes
 from runner.config.validation import UnknownKey, validated
-from runner.errors import UserError, headline
+from runner.errors import ExperimentChanged, UserError, headline
 from runner.jobs.folders import experiment_name
 from runner.jobs.hints import shown
 from runner.sweeps.composer import Composed, Composer
@@ -65,7 +65,10 @@ class Preflight:
                 config = self._compose(trial.choice).config
                 experiment_name(config)
                 if found := list(changes(trial.folder, config, validated(config))):
-                    raise SweepChanged(shown(ledger.folder.path), found)
+                    advice = (
+                        "To compare the two, list both values. For a new sweep, leave out run=."
+                    )
+                    raise ExperimentChanged(shown(ledger.folder.path), found, advice, "sweep")
 
     def _is_shaping(self, key: str) -> bool:
         return key in self._shaping or self._compose.is_group(key)
@@ -96,12 +99,3 @@ class Preflight:
                 faults.append(error)
             else:
                 yield composed
-
-
-class SweepChanged(UserError):
-    def __init__(self, folder: str, found: list[str]) -> None:
-        listing = "".join(f"\n  {change}" for change in found)
-        super().__init__(
-            f"The sweep in {folder} cannot continue, because this would change the experiment:"
-            f"{listing}\nTo compare the two, list both values. For a new sweep, leave out run=."
-        )

@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.jobs.hints import shown
 from runner.metrics.artifacts import Table
-from runner.store.files import replacing, write_text
+from runner.store.files import BEST_OVERRIDES, SUMMARY_PLOT, SUMMARY_TABLE, replacing, write_text
 from runner.store.folder import RunFolder
 from runner.store.spreadsheet import as_cell
 from runner.sweeps.outcome import Outcome
@@ -38,18 +38,18 @@ class Summary:
         # The byte order mark tells a spreadsheet that this is UTF-8, and is needless for ASCII.
         encoding = "utf-8" if str(table).isascii() else "utf-8-sig"
         with (
-            replacing(path / "summary.csv") as draft,
+            replacing(path / SUMMARY_TABLE) as draft,
             draft.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
         ):
             csv.writer(file).writerows(map(as_cell, row) for row in [table.columns, *table.rows])
         scores: dict[str, Any] = {"summary": table}
         if self._best:
-            write_text(path / "best.txt", self._paste + "\n")
-            with replacing(path / "summary.png") as draft:
+            write_text(path / BEST_OVERRIDES, self._paste + "\n")
+            with replacing(path / SUMMARY_PLOT) as draft:
                 draw(self._ranking, draft)
             scores |= {self._score: self._best.score} | self._best.tests
         else:
-            for stale in ("best.txt", "summary.png"):
+            for stale in (BEST_OVERRIDES, SUMMARY_PLOT):
                 (path / stale).unlink(missing_ok=True)
         self._folder.journal.record(step, scores)
 
@@ -102,7 +102,7 @@ class Summary:
         lines = [("trials", ", ".join(f"{count} {status}" for status, count in counts.items()))]
         if self._best:
             lines += [("best", self._paste), ("its run", shown(self._best.trial.folder.path))]
-        lines.append(("summary", shown(self._folder.path / "summary.csv")))
+        lines.append(("summary", shown(self._folder.path / SUMMARY_TABLE)))
         for label, text in (
             lines + closing
         ):  # Not a table, which would break lines meant for pasting.

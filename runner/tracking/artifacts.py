@@ -14,7 +14,7 @@ from mlflow.entities import Run
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
-from runner.store.files import MANIFEST, read_versioned
+from runner.store.files import MANIFEST, SUMMARIES, read_versioned
 from runner.store.folder import RunFolder
 from runner.tracking.names import LONGEST_TAG, digest, file_for, key_for
 from runner.tracking.pictures import draw_matrix
@@ -23,7 +23,6 @@ from runner.tracking.store import BOOKKEEPING, Store
 
 VERSION_TAG = f"{BOOKKEEPING}artifact."
 TABLES_TAG = "mlflow.loggedArtifacts"
-SUMMARIES = ("summary.csv", "summary.png", "best.txt")
 
 
 class Artifacts:
