@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from runner.batching.worker_start import WatchfulFork
 from runner.errors import UserError
 from runner.signals import STOP_SIGNALS
 
@@ -64,7 +65,7 @@ def _loaded(dataset: Any, workers: int, **options: Any) -> Generator[Any, None, 
                 collate_fn=_unchanged,
                 worker_init_fn=_leave_signals_to_the_trainer,
                 generator=torch.Generator(),
-                multiprocessing_context="fork",
+                multiprocessing_context=WatchfulFork(),
                 **options,
             )
         )
