@@ -32,9 +32,12 @@ class _Worker(ForkProcess):
     def run(self) -> None:
         parent, child = self._ends
         parent.close()  # So that the wait ends if the parent dies.
-        with child:
-            child.send_bytes(b"awake")
-            child.recv_bytes()
+        try:
+            with child:
+                child.send_bytes(b"awake")
+                child.recv_bytes()
+        except (EOFError, ConnectionError):
+            return
         super().run()
 
 
