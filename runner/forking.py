@@ -14,7 +14,7 @@ import psutil
 
 from runner.errors import Failure, Interrupted, UserError, headline, report
 from runner.exiting import forget_exit_handlers, run_exit_handlers
-from runner.signals import STOP_SIGNALS
+from runner.signals import STOP_SIGNALS, StopRequest
 from runner.store.secrets import masked
 
 
@@ -100,6 +100,7 @@ def _death(name: str, status: int) -> Failure:
 def _run(name: str, work: Callable[[Connection], None], connection: Any, parent: int) -> None:
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     forget_exit_handlers()
+    StopRequest.announces = False
     working = True
 
     def interrupt_once(number: int, frame: Any) -> None:

@@ -33,6 +33,8 @@ def interrupt(number: int, frame: Any) -> NoReturn:
 class StopRequest:
     """The handler that only takes note, so that work can stop where its state is whole."""
 
+    announces = True  # A forked child leaves the notice to its parent.
+
     def __init__(self) -> None:
         self.number = 0
         self._pressed = False
@@ -40,8 +42,8 @@ class StopRequest:
     def __call__(self, number: int, frame: Any) -> None:
         if number == signal.SIGINT and self._pressed:
             os._exit(128 + number)
-        if number == signal.SIGINT:
-            self._pressed = True
+        self._pressed |= number == signal.SIGINT
+        if number == signal.SIGINT and self.announces:
             # On a terminal it takes the place of the live bar, which is then drawn below it.
             start = b"\r\x1b[2K" if os.isatty(2) else b"\n"
             os.write(2, start + NOTICE)

@@ -221,14 +221,16 @@ def test_ranks_stay_on_loopback_and_end_with_a_killed_supervisor(project):
     wait_until(lambda: not left_behind(process), 30)
 
 
-def test_ctrl_c_saves_a_run_on_several_processes(project):
+@pytest.mark.parametrize("send", [os.killpg, os.kill])
+def test_ctrl_c_saves_a_run_on_several_processes(project, send):
     process = project.start("experiment=tags", "trainer.processes=2", "run=a", env={"PAUSE": "0.1"})
     wait_until(lambda: points(project / "a", "train/loss"))
-    os.killpg(process.pid, signal.SIGINT)
+    send(process.pid, signal.SIGINT)
     status, output = finish(process)
     stopped = result(project / "a")
     assert (status, stopped["status"]) == (130, "interrupted"), output
     assert stopped["last"]["step"] == stopped["step"] and output.count("To resume") == 1
+    assert output.count("Stopping at") == 1
 
 
 def test_threads_are_divided_and_clock_and_stop_decisions_are_shared(project):

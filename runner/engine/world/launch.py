@@ -75,7 +75,10 @@ def _supervise(
         for rank in ranks:
             rank.close()
     if faults := [rank.fault for rank in ranks if rank.fault]:
-        raise min(faults, key=lambda fault: fault.time).error from None
+        error = min(faults, key=lambda fault: fault.time).error
+        # The ranks may have seen the forwarded SIGTERM first, or alone.
+        stopped = isinstance(error, Interrupted) and request.number
+        raise (Interrupted(request.number) if stopped else error) from None
 
 
 def _watch(ranks: list[Child], board: Board) -> None:
