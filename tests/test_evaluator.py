@@ -61,7 +61,7 @@ def test_the_mean_is_over_examples_not_batches(tmp_path):
 def test_a_periodic_evaluator_keeps_its_place_and_wraps(tmp_path):
     evaluator = Evaluator(every="1step", batch_size=1, batches=3)
     trial, *windows = seen_by(tmp_path, numbers(range(5)), evaluator, 4)
-    assert set(trial) == {0, 1}
+    assert trial == [0, 1] * 4  # The evaluator's trial, then the task's: once, and doubled.
     assert windows == [[0, 1, 2], [3, 4, 0], [1, 2, 3], [4, 0, 1]]
     assert [step for step, _ in points(tmp_path, "val/loss")] == [1, 2, 3, 4]
 
